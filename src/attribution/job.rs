@@ -1,0 +1,156 @@
+//! All that is known of a job that has not been emitted yet.
+
+use std::collections::BTreeMap;
+
+use super::devices::DeviceUsage;
+use super::probes::Coverage;
+use super::uploads::Uploaded;
+use super::usage::DeviceId;
+use crate::model::{
+    Answer, Call, Digest, Nanos, Outcome, Phase, Request, Response, Role, SpanContext, SpanId, Tag, TraceId,
+    Verdict, Window, WorkKind,
+};
+
+pub struct Job {
+    pub context: SpanContext,
+    pub opened_at: Nanos,
+    /// `None` for a job that reached the app without passing the proxy.
+    pub request: Option<Box<Request>>,
+    pub closed: Option<(Nanos, Box<Response>)>,
+    pub queue: QueueState,
+    pub hook: HookState,
+    pub works: Vec<Tag>,
+    pub uploads: Option<Uploaded>,
+    pub gpu: GpuState,
+    pub devices: BTreeMap<u32, DeviceUsage>,
+}
+
+/// What the streams and the cancel route said.
+#[derive(Default)]
+pub struct QueueState {
+    pub ticket: Option<Digest>,
+    /// Since when a client has been listening for it.
+    pub heard_at: Option<Nanos>,
+    pub started_at: Option<Nanos>,
+    pub finished: Option<(Nanos, Verdict)>,
+    pub cancelled_at: Option<Nanos>,
+    pub stranded: Option<(Nanos, Outcome)>,
+}
+
+#[derive(Default)]
+pub struct HookState {
+    pub name: Option<String>,
+    pub user: Option<String>,
+    pub session: Option<Digest>,
+    pub queued_at: Option<Nanos>,
+    pub refused: bool,
+}
+
+/// What the sweep charges to the job itself, not to its work.
+#[derive(Default)]
+pub struct GpuState {
+    pub coverage: Coverage,
+    pub shared_ns: BTreeMap<DeviceId, f64>,
+    pub most_at_once: u32,
+    pub blockers: BTreeMap<SpanId, (JobRef, f64)>,
+    pub wait_caused_ns: f64,
+}
+
+/// Enough to point at a job after it is gone.
+#[derive(Clone, Debug)]
+pub struct JobRef {
+    pub trace: TraceId,
+    pub span: SpanId,
+    pub name: String,
+}
+
+/// One call of the app's function, as the hook saw it.
+pub struct Work {
+    pub probe: u32,
+    pub kind: WorkKind,
+    /// More than one for a batch.
+    pub members: Vec<JobRef>,
+    pub began_at: Nanos,
+    pub ended: Option<WorkEnd>,
+    pub phases: BTreeMap<Phase, Steps>,
+    pub events_ns: Option<Nanos>,
+}
+
+pub struct WorkEnd {
+    pub at: Nanos,
+    /// `None` if the probe went away first.
+    pub outcome: Option<Outcome>,
+    pub error_type: Option<String>,
+}
+
+/// A phase, which a generator goes through once for each value.
+#[derive(Clone, Copy, Debug)]
+pub struct Steps {
+    pub window: Window,
+    pub time: Nanos,
+    pub count: u64,
+}
+
+impl Steps {
+    pub fn one(window: Window) -> Self {
+        Self { window, time: window.len(), count: 1 }
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            window: self.window.hull(other.window),
+            time: self.time.saturating_add(other.time),
+            count: self.count + other.count,
+        }
+    }
+}
+
+impl Job {
+    pub fn new(context: SpanContext, opened_at: Nanos, request: Option<Box<Request>>) -> Self {
+        Self {
+            context,
+            opened_at,
+            request,
+            closed: None,
+            queue: QueueState::default(),
+            hook: HookState::default(),
+            works: Vec::new(),
+            uploads: None,
+            gpu: GpuState::default(),
+            devices: BTreeMap::new(),
+        }
+    }
+
+    pub fn response(&self) -> Option<&Response> {
+        self.closed.as_ref().map(|(_, response)| &**response)
+    }
+
+    pub fn call(&self) -> Option<&Call> {
+        match &self.response()?.role {
+            Role::Gradio(call) => Some(call),
+            _ => None,
+        }
+    }
+
+    /// Whether its result comes on a stream, after its own exchange has ended.
+    pub fn answers_later(&self) -> bool {
+        self.call().is_some_and(|call| match call.answer {
+            Answer::Ticket(_) => true,
+            Answer::Unread => self.queue.ticket.is_some() && !self.hook.refused,
+            Answer::Result(_) => false,
+        })
+    }
+
+    pub fn session(&self) -> Option<Digest> {
+        self.call().and_then(|call| call.session).or(self.hook.session)
+    }
+
+    pub fn listens_on(&self, channel: Digest) -> bool {
+        self.session() == Some(channel) || self.queue.ticket == Some(channel)
+    }
+
+    /// When the app had the whole request.
+    pub fn submitted_at(&self) -> Nanos {
+        self.response().and_then(|response| response.received).unwrap_or(self.opened_at)
+    }
+}

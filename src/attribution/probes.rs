@@ -1,0 +1,145 @@
+//! The state of each connected probe, and how far their reports can be trusted.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::usage::{DeviceId, NameId};
+use crate::model::{Nanos, ONGOING, SECOND, Tracing, Window};
+
+/// A probe that has been silent this long is not waited for.
+const SILENCE: Nanos = 5 * SECOND;
+/// Nor is one that is this far behind, as it would be behind a kernel that never ends.
+const MAX_LAG: Nanos = 60 * SECOND;
+const MAX_KERNEL_NAMES: usize = 16_384;
+
+struct Probe {
+    heard_at: Nanos,
+    watermark: Nanos,
+    tracing: Tracing,
+    tracing_since: Nanos,
+    names: HashMap<u32, NameId>,
+}
+
+/// What the kernel records of a stretch of time are worth.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Coverage {
+    pub traced: bool,
+    pub paused: bool,
+    /// Some may be missing.
+    pub lossy: bool,
+}
+
+impl Coverage {
+    pub fn add(&mut self, other: Self) {
+        self.traced |= other.traced;
+        self.paused |= other.paused;
+        self.lossy |= other.lossy;
+    }
+
+    fn of(tracing: Tracing) -> Self {
+        Self { traced: tracing == Tracing::On, paused: tracing == Tracing::Paused, lossy: false }
+    }
+
+    const LOSSY: Self = Self { traced: false, paused: false, lossy: true };
+}
+
+#[derive(Default)]
+pub struct Probes {
+    connected: BTreeMap<u32, Probe>,
+    /// Finished stretches that the sweep has not passed yet.
+    past: Vec<(Window, Coverage)>,
+    kernel_names: Vec<String>,
+    name_ids: HashMap<String, NameId>,
+    device_uuids: Vec<String>,
+}
+
+impl Probes {
+    pub fn connect(&mut self, probe: u32, at: Nanos) {
+        let state = Probe {
+            heard_at: at,
+            watermark: at,
+            tracing: Tracing::Off,
+            tracing_since: at,
+            names: HashMap::new(),
+        };
+        self.connected.insert(probe, state);
+    }
+
+    pub fn disconnect(&mut self, probe: u32, at: Nanos) {
+        // A probe that leaves in good order stops tracing first.
+        if self.connected.get(&probe).is_some_and(|state| state.tracing == Tracing::On) {
+            self.lost_records(probe, at);
+        }
+        self.set_tracing(probe, at, Tracing::Off);
+        self.connected.remove(&probe);
+    }
+
+    pub fn set_tracing(&mut self, probe: u32, at: Nanos, tracing: Tracing) {
+        if let Some(state) = self.connected.get_mut(&probe) {
+            self.past.push((Window::new(state.tracing_since, at), Coverage::of(state.tracing)));
+            (state.tracing, state.tracing_since) = (tracing, at);
+        }
+    }
+
+    pub fn lost_records(&mut self, probe: u32, at: Nanos) {
+        if let Some(state) = self.connected.get(&probe) {
+            self.past.push((Window::new(state.watermark, at), Coverage::LOSSY));
+        }
+    }
+
+    pub fn set_watermark(&mut self, probe: u32, at: Nanos, until: Nanos) {
+        if let Some(state) = self.connected.get_mut(&probe) {
+            state.heard_at = at;
+            state.watermark = state.watermark.max(until);
+        }
+    }
+
+    /// Every probe that is worth waiting for has reported up to this time.
+    pub fn watermark(&self, now: Nanos) -> Nanos {
+        let live = self.connected.values().filter(|state| state.heard_at + SILENCE > now);
+        live.map(|state| state.watermark).min().unwrap_or(now).max(now.saturating_sub(MAX_LAG))
+    }
+
+    /// The stretches that concern a sweep up to `until`. Older ones are then forgotten.
+    pub fn take_coverage(&mut self, until: Nanos) -> Vec<(Window, Coverage)> {
+        let mut stretches = self.past.clone();
+        self.past.retain(|(window, _)| window.end > until);
+        for state in self.connected.values() {
+            stretches.push((Window::new(state.tracing_since, ONGOING), Coverage::of(state.tracing)));
+            stretches.push((Window::new(state.watermark, until), Coverage::LOSSY));
+        }
+        stretches
+    }
+
+    pub fn name_kernel(&mut self, probe: u32, id: u32, name: String) {
+        let Some(state) = self.connected.get_mut(&probe).filter(|state| state.names.len() < MAX_KERNEL_NAMES)
+        else {
+            return;
+        };
+        if !self.name_ids.contains_key(&name) && self.kernel_names.len() < MAX_KERNEL_NAMES {
+            self.name_ids.insert(name.clone(), self.kernel_names.len() as NameId);
+            self.kernel_names.push(name.clone());
+        }
+        state.names.extend(self.name_ids.get(&name).map(|global| (id, *global)));
+    }
+
+    pub fn name_id(&self, probe: u32, id: u64) -> Option<NameId> {
+        self.connected.get(&probe)?.names.get(&u32::try_from(id).ok()?).copied()
+    }
+
+    pub fn kernel_name(&self, id: NameId) -> &str {
+        &self.kernel_names[id as usize]
+    }
+
+    /// Devices past the 256th count as the 256th.
+    pub fn device_id(&mut self, uuid: &str) -> DeviceId {
+        let known = self.device_uuids.iter().position(|known| known == uuid);
+        if known.is_none() && self.device_uuids.len() <= usize::from(DeviceId::MAX) {
+            self.device_uuids.push(uuid.to_owned());
+        }
+        known.unwrap_or(self.device_uuids.len() - 1) as DeviceId
+    }
+
+    pub fn device_uuid(&self, id: DeviceId) -> &str {
+        &self.device_uuids[usize::from(id)]
+    }
+}

@@ -1,0 +1,55 @@
+//! The whole device while a job ran.
+
+use super::Sources;
+use crate::attribution::devices::DeviceUsage;
+use crate::attribution::job::Job;
+use crate::attribution::usage::Usage;
+use crate::model::{Attributes, DeviceInfo, Span, Window, attr, millis, throttle_names};
+
+const MAX_DEVICE_SPANS: usize = 16;
+/// With readings for less of the job than this, an estimate would mislead.
+const MIN_COVERAGE: f64 = 0.9;
+
+/// Returns the estimate of the job's GPU time, in nanoseconds, on the device that it describes.
+pub fn add(job: &Job, usage: &Usage, running: Window, sources: &Sources<'_>, span: &mut Span) -> Option<f64> {
+    let own_time = |info: &DeviceInfo| -> f64 {
+        let tagged = usage.busy.iter().map(|(device, nanos)| (*device, *nanos as f64));
+        let all = tagged.chain(job.gpu.shared_ns.iter().map(|(device, nanos)| (*device, *nanos)));
+        let here =
+            all.filter(|(device, _)| Some(sources.probes.device_uuid(*device)) == info.uuid.as_deref());
+        here.map(|(_, nanos)| nanos).sum()
+    };
+    let mut devices: Vec<_> = (job.devices.iter())
+        .filter_map(|(index, figures)| Some((sources.devices.info(*index)?, figures)))
+        .map(|(info, figures)| (own_time(info), figures.utilization.get().unwrap_or(0.0), info, figures))
+        .collect();
+    devices.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.total_cmp(&a.1)));
+    let (_, _, busiest, figures) = *devices.first()?;
+    describe(busiest, figures, &mut span.attributes);
+    if devices.len() > 1 {
+        for (own_ns, _, info, figures) in devices.into_iter().take(MAX_DEVICE_SPANS) {
+            let mut child = Span::new(format!("gpu {}", info.index), running);
+            child.attributes.set_known(attr::BUSY_MS, (own_ns > 0.0).then(|| millis(own_ns)));
+            describe(info, figures, &mut child.attributes);
+            span.children.push(child);
+        }
+    }
+    (figures.utilization.time as f64 >= MIN_COVERAGE * running.len() as f64).then_some(figures.estimate_ns)
+}
+
+fn describe(info: &DeviceInfo, figures: &DeviceUsage, attributes: &mut Attributes) {
+    let rounded = |value: f64| (value * 1000.0).round() / 1000.0;
+    attributes.set(attr::DEVICE_INDEX, info.index);
+    attributes.set_known(attr::DEVICE_UUID, info.uuid.as_deref());
+    attributes.set_known(attr::DEVICE_NAME, info.name.as_deref());
+    if let Some(mean) = figures.utilization.get() {
+        attributes.set(attr::UTILIZATION_MEAN, rounded(mean));
+        attributes.set(attr::UTILIZATION_MAX, figures.utilization_max);
+    }
+    attributes.set_known(attr::DEVICE_MEMORY_PEAK, figures.memory_peak_bytes);
+    attributes.set_known(attr::DEVICE_MEMORY_TOTAL, info.memory_total_bytes);
+    attributes.set_known(attr::POWER_MEAN_W, figures.power_w.get().map(rounded));
+    attributes.set_known(attr::TEMPERATURE_MAX_C, figures.temperature_max_c);
+    attributes.set_known(attr::SM_CLOCK_MIN_MHZ, figures.sm_clock_min_mhz);
+    attributes.set_known(attr::THROTTLE_REASONS, figures.throttle.map(throttle_names));
+}

@@ -1,0 +1,58 @@
+//! The OpenTelemetry conventions for an HTTP server span.
+
+use crate::attribution::routes::Routes;
+use crate::model::{Attributes, End, Request, Response, Role, attr};
+
+const KNOWN_METHODS: [&str; 10] =
+    ["CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "PATCH", "POST", "PUT", "QUERY", "TRACE"];
+
+/// Sets the attributes and returns the span's name.
+pub fn describe(
+    request: &Request,
+    response: Option<&Response>,
+    routes: &mut Routes,
+    attributes: &mut Attributes,
+) -> String {
+    let is_known = KNOWN_METHODS.contains(&request.method.as_str());
+    let status = response.and_then(|response| response.status);
+    let route = match response {
+        Some(response) if response.role != Role::Plain => request.route.clone(),
+        _ => {
+            let reached = response.is_some_and(|response| response.end != End::Unreachable);
+            routes.name(
+                &request.path,
+                reached && status.is_some_and(|status| !matches!(status, 401 | 403..=405)),
+            )
+        }
+    };
+    let method = if is_known { request.method.as_str() } else { "HTTP" };
+    let name = route.as_ref().map_or_else(|| method.to_owned(), |route| format!("{method} {route}"));
+
+    attributes.set(attr::METHOD, if is_known { method } else { "_OTHER" });
+    attributes.set_known(attr::METHOD_ORIGINAL, (!is_known).then_some(request.method.as_str()));
+    attributes.set_known(attr::ROUTE, route);
+    attributes.set_known(attr::STATUS_CODE, status);
+    attributes.set(attr::URL_SCHEME, request.scheme.as_str());
+    attributes.set(attr::URL_PATH, request.path.as_str());
+    attributes.set_known(attr::URL_QUERY, request.query.as_deref());
+    if let Some(authority) =
+        request.host.as_deref().and_then(|host| host.parse::<http::uri::Authority>().ok())
+    {
+        attributes.set(attr::SERVER_ADDRESS, authority.host().trim_matches(['[', ']']));
+        attributes.set(
+            attr::SERVER_PORT,
+            authority.port_u16().unwrap_or(if request.scheme == "https" { 443 } else { 80 }),
+        );
+    }
+    attributes.set(attr::CLIENT_ADDRESS, request.client.to_string());
+    attributes.set(attr::PEER_ADDRESS, request.peer.to_string());
+    attributes.set(attr::PEER_PORT, request.peer_port);
+    attributes.set(attr::PROTOCOL_VERSION, request.version.as_str());
+    attributes.set_known(attr::USER_AGENT, request.user_agent.as_deref());
+    // What goes through a WebSocket is not counted.
+    if let Some(response) = response.filter(|_| status != Some(101)) {
+        attributes.set(attr::REQUEST_BODY_SIZE, response.request_bytes);
+        attributes.set(attr::RESPONSE_BODY_SIZE, response.response_bytes);
+    }
+    name
+}

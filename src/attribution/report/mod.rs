@@ -1,0 +1,113 @@
+//! Turns a finished job into its span and that span's children.
+
+mod device;
+mod gpu;
+mod http;
+mod phases;
+
+use std::collections::HashMap;
+
+use super::devices::Devices;
+use super::job::JobRef;
+use super::lifecycle::{Ending, View};
+use super::probes::Probes;
+use super::routes::Routes;
+use super::timeline::Timeline;
+use crate::model::{
+    Attributes, Digest, Expect, Function, Link, Mark, Nanos, Outcome, Role, SECOND, Span, Window, attr,
+};
+
+/// A job starts with its upload if it follows this closely. A longer pause is the user's.
+const UPLOAD_PAUSE: Nanos = 2 * SECOND;
+/// Of each kind. OpenTelemetry keeps 128 links on a span.
+const MAX_LINKS: usize = 32;
+
+pub struct Sources<'a> {
+    pub timeline: &'a Timeline,
+    pub probes: &'a Probes,
+    pub devices: &'a Devices,
+    pub functions: &'a HashMap<(Digest, u32), Option<String>>,
+}
+
+/// `None` for plumbing that has not failed.
+pub fn span(view: &View<'_>, ending: &Ending, sources: &Sources<'_>, routes: &mut Routes) -> Option<Span> {
+    let job = view.job;
+    let is_job = view.is_gradio()
+        || match job.response() {
+            Some(response) => response.role == Role::Plain,
+            None if job.request.as_ref()?.expect == Expect::Plumbing => return None,
+            None => true,
+        };
+    let usage = gpu::total_usage(view, sources.timeline);
+    let start = match job.uploads {
+        Some(upload) if upload.window.end + UPLOAD_PAUSE > job.opened_at => {
+            upload.window.start.min(job.opened_at)
+        }
+        _ => job.opened_at,
+    };
+    // The span covers work that goes on after a cancel, since it keeps the GPU and its slot.
+    let steps = view.all.iter().flat_map(|work| work.phases.values());
+    let end = steps.map(|steps| steps.window.end).fold(ending.at.max(usage.last_end), Nanos::max);
+    let mut span = Span::new("", Window::new(start, end));
+
+    if let Some(request) = &job.request {
+        span.name = http::describe(request, job.response(), routes, &mut span.attributes);
+    }
+    span.failed = ending.outcome.is_some_and(Outcome::is_failure);
+    if span.failed {
+        let fallback = if ending.outcome == Some(Outcome::Crashed) { "app_crashed" } else { "_OTHER" };
+        span.attributes.set(attr::ERROR_TYPE, ending.error_type.as_deref().unwrap_or(fallback));
+    }
+    if !is_job {
+        return Some(span);
+    }
+
+    span.attributes.set(attr::JOB, true);
+    span.attributes.set_known(attr::OUTCOME, ending.outcome.map(Outcome::as_str));
+    if ending.incomplete || job.gpu.coverage.lossy || view.is_working() {
+        span.attributes.set(attr::INCOMPLETE, true);
+    }
+    if let Some(outcome @ (Outcome::Cancelled | Outcome::Abandoned)) = ending.outcome {
+        span.marks.push(Mark { name: outcome.as_str(), at: ending.at, attributes: Attributes::default() });
+    }
+    if view.is_gradio() {
+        describe_gradio(view, sources, &mut span);
+        phases::add(view, ending, &mut span);
+    }
+    if let Some(running) = view.running().and_then(|running| running.overlap(span.window)) {
+        span.attributes.set(attr::CONCURRENT_REQUESTS, job.gpu.most_at_once.saturating_sub(1));
+        let estimate = device::add(job, &usage, running, sources, &mut span);
+        gpu::add(view, &usage, estimate, sources.probes, &mut span);
+    }
+    Some(span)
+}
+
+fn describe_gradio(view: &View<'_>, sources: &Sources<'_>, span: &mut Span) {
+    let job = view.job;
+    let name = job.hook.name.clone().or_else(|| match &job.call()?.function {
+        Function::Named(name) => Some(name.clone()),
+        Function::Indexed { app, index } => sources.functions.get(&(*app, *index)).cloned().flatten(),
+        Function::Unknown => None,
+    });
+    span.name = match (&name, job.call().map(|call| &call.function)) {
+        (Some(name), _) => format!("gradio {name}"),
+        (None, Some(Function::Indexed { index, .. })) => format!("gradio fn_{index}"),
+        (None, _) => "gradio".to_owned(),
+    };
+    span.attributes.set_known(attr::API_NAME, name);
+    span.attributes.set_known(attr::VIA, job.call().map(|call| call.via.as_str()));
+    span.attributes.set_known(attr::SESSION_ID, job.session().map(String::from));
+    span.attributes.set_known(attr::USER_ID, job.hook.user.clone());
+    if let Some(batch) = view.main.iter().find(|work| work.members.len() > 1) {
+        span.attributes.set(attr::BATCH_SIZE, batch.members.len());
+        let others = batch.members.iter().filter(|member| member.span != job.context.span);
+        span.links.extend(others.take(MAX_LINKS).map(|member| link(member, "batch")));
+    }
+}
+
+fn link(target: &JobRef, kind: &str) -> Link {
+    let mut attributes = Attributes::default();
+    attributes.set(attr::LINK_KIND, kind);
+    attributes.set(attr::LINK_NAME, target.name.as_str());
+    Link { trace: target.trace, span: target.span, attributes }
+}

@@ -1,0 +1,207 @@
+//! Sweeps over kernels and copies in time order, and charges every instant to its owner.
+//!
+//! Records come late and in any order, so the sweep advances only to a time before which
+//! every launch is known. What has been swept is forgotten.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::usage::{DeviceId, NameId, Period, Usage};
+use crate::model::{Nanos, Tag, Window};
+
+/// About 100 MiB. Beyond this the sweep stops waiting for slow probes.
+const MAX_WAITING: usize = 2_000_000;
+const UNTAGGED: Tag = 0;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Item {
+    pub tag: Tag,
+    pub device: DeviceId,
+    pub kind: Kind,
+    pub launched: Nanos,
+    pub ran: Window,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    Kernel(Option<NameId>),
+    Copy { bytes: u64 },
+}
+
+/// What one advance found that belongs to no single piece of work.
+#[derive(Debug, Default)]
+pub struct Swept {
+    /// For each device, when only untagged kernels ran: sorted, without overlap.
+    pub untagged: BTreeMap<DeviceId, Vec<Window>>,
+    /// Nanoseconds, by who waited and for whom.
+    pub waits: BTreeMap<(Tag, Tag), f64>,
+}
+
+/// One owner on one device.
+#[derive(Clone, Copy, Default)]
+struct Lane {
+    queued: i32,
+    running: i32,
+    copying: i32,
+}
+
+#[derive(Clone, Copy)]
+enum Counter {
+    Queued,
+    Running,
+    Copying,
+}
+
+struct Edge {
+    at: Nanos,
+    lane: (Tag, DeviceId),
+    counter: Counter,
+    change: i32,
+}
+
+#[derive(Default)]
+pub struct Timeline {
+    swept_until: Nanos,
+    waiting: Vec<Item>,
+    usage: BTreeMap<Tag, Usage>,
+    /// Owners of items that were launched before `swept_until` and end after it.
+    in_flight: BTreeSet<Tag>,
+}
+
+impl Timeline {
+    pub fn swept_until(&self) -> Nanos {
+        self.swept_until
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.waiting.len() >= MAX_WAITING
+    }
+
+    pub fn usage(&self, owner: Tag) -> Option<&Usage> {
+        self.usage.get(&owner)
+    }
+
+    pub fn is_in_flight(&self, owner: Tag) -> bool {
+        self.in_flight.contains(&owner)
+    }
+
+    pub fn forget(&mut self, owner: Tag) {
+        self.usage.remove(&owner);
+    }
+
+    /// Returns false if the item comes too late to be counted in full, or there is no room.
+    pub fn add(&mut self, item: Item) -> bool {
+        let has_room = self.waiting.len() < 2 * MAX_WAITING;
+        if has_room {
+            self.waiting.push(item);
+        }
+        has_room && item.ran.start >= self.swept_until
+    }
+
+    /// `owns` says whether the work with this tag was still going on at a launch.
+    pub fn advance(&mut self, until: Nanos, owns: impl Fn(Tag, Nanos) -> bool) -> Swept {
+        if until <= self.swept_until {
+            return Swept::default();
+        }
+        let range = Window::new(self.swept_until, until);
+        self.swept_until = until;
+        self.in_flight.clear();
+        let mut edges = Vec::new();
+        self.waiting.retain(|item| {
+            if item.launched >= until {
+                return true;
+            }
+            let owner = if owns(item.tag, item.launched) { item.tag } else { UNTAGGED };
+            let mut count = |counter, window: Window| {
+                let Some(Window { start, end }) = window.overlap(range) else { return };
+                let lane = (owner, item.device);
+                edges.push(Edge { at: start, lane, counter, change: 1 });
+                edges.push(Edge { at: end, lane, counter, change: -1 });
+            };
+            match item.kind {
+                Kind::Kernel(_) => {
+                    count(Counter::Queued, Window::new(item.launched, item.ran.start));
+                    count(Counter::Running, item.ran);
+                }
+                Kind::Copy { .. } => count(Counter::Copying, item.ran),
+            }
+            if item.ran.end > until {
+                self.in_flight.insert(owner);
+                return true;
+            }
+            if owner != UNTAGGED {
+                let usage = self.usage.entry(owner).or_default();
+                usage.last_end = usage.last_end.max(item.ran.end);
+                match item.kind {
+                    Kind::Kernel(name) => usage.count_kernel(name, item.ran),
+                    Kind::Copy { bytes } => usage.copy_bytes = usage.copy_bytes.saturating_add(bytes),
+                }
+            }
+            false
+        });
+        edges.sort_unstable_by_key(|edge| edge.at);
+        self.sweep(&edges)
+    }
+
+    fn sweep(&mut self, edges: &[Edge]) -> Swept {
+        let mut swept = Swept::default();
+        // Active lanes only, sorted by owner.
+        let mut lanes: Vec<((Tag, DeviceId), Lane)> = Vec::new();
+        let mut previous = 0;
+        for edge in edges {
+            if edge.at > previous {
+                self.charge(Window::new(previous, edge.at), &lanes, &mut swept);
+                previous = edge.at;
+            }
+            let place = lanes.binary_search_by_key(&edge.lane, |(key, _)| *key).unwrap_or_else(|place| {
+                lanes.insert(place, (edge.lane, Lane::default()));
+                place
+            });
+            let lane = &mut lanes[place].1;
+            match edge.counter {
+                Counter::Queued => lane.queued += edge.change,
+                Counter::Running => lane.running += edge.change,
+                Counter::Copying => lane.copying += edge.change,
+            }
+            if lane.queued == 0 && lane.running == 0 && lane.copying == 0 {
+                lanes.remove(place);
+            }
+        }
+        swept
+    }
+
+    /// Charges a stretch in which no lane changes.
+    fn charge(&mut self, step: Window, lanes: &[((Tag, DeviceId), Lane)], swept: &mut Swept) {
+        let tagged_running =
+            || lanes.iter().filter(|((owner, _), lane)| *owner != UNTAGGED && lane.running > 0);
+        for own in lanes.chunk_by(|a, b| a.0.0 == b.0.0) {
+            let owner = own[0].0.0;
+            let running_on =
+                || own.iter().filter(|(_, lane)| lane.running > 0).map(|((_, device), _)| *device);
+            if owner == UNTAGGED {
+                for device in running_on().filter(|device| tagged_running().all(|((_, on), _)| on != device))
+                {
+                    swept.untagged.entry(device).or_default().push(step);
+                }
+                continue;
+            }
+            let usage = self.usage.entry(owner).or_default();
+            if own.iter().any(|(_, lane)| lane.copying > 0) {
+                usage.copy_ns += step.len();
+            }
+            if running_on().next().is_some() {
+                running_on().for_each(|device| *usage.busy.entry(device).or_default() += step.len());
+                usage.periods.add(Period { window: step, busy: step.len() });
+                continue;
+            }
+            let queued_on = |device| own.iter().any(|((_, on), lane)| *on == device && lane.queued > 0);
+            let blockers = || tagged_running().filter(|((_, device), _)| queued_on(*device));
+            let count = blockers().count();
+            if count > 0 {
+                usage.wait_ns += step.len();
+                for ((blocker, _), _) in blockers() {
+                    *swept.waits.entry((owner, *blocker)).or_default() += step.len() as f64 / count as f64;
+                }
+            }
+        }
+    }
+}

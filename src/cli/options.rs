@@ -1,0 +1,108 @@
+//! Commands and options. Each option can also be set as `GPUSPAN_<NAME>`.
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use super::address;
+use crate::instrument::environment::Timing;
+use crate::instrument::keeper;
+use crate::proxy::Target;
+
+const EXAMPLES: &str = "\
+Examples:
+  gpuspan run -- python app.py                        The app has port 6006; open 6007
+  gpuspan run --listen 0.0.0.0:6006 -- python app.py  Take the app's own port
+  gpuspan proxy --upstream 7860                       In front of an app that is running
+
+Traces go where the standard OTEL_* variables say, or else to localhost:4318.";
+
+/// Turns each request to a GPU app into an OpenTelemetry trace with its own GPU time
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Start the app with the probe, and proxy to it
+    Run {
+        #[command(flatten)]
+        sidecar: SidecarOptions,
+        #[command(flatten)]
+        probe: ProbeOptions,
+        #[command(flatten)]
+        app: App,
+    },
+    /// Proxy to an app that is already running
+    Proxy(SidecarOptions),
+    /// Start the app with the probe, for a `proxy` that runs apart with the same --data-dir
+    Exec {
+        #[command(flatten)]
+        data: DataOptions,
+        #[command(flatten)]
+        probe: ProbeOptions,
+        #[command(flatten)]
+        app: App,
+    },
+    /// Print and export the jobs in a recording
+    Replay(ReplayOptions),
+    #[command(name = keeper::SUBCOMMAND, hide = true)]
+    Keep {
+        sidecar: i32,
+        #[command(flatten)]
+        app: App,
+    },
+}
+
+#[derive(Args)]
+pub struct App {
+    /// The command that starts the app
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct SidecarOptions {
+    /// Where clients connect
+    #[arg(long, env = "GPUSPAN_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:6007", value_parser = address::listen)]
+    pub listen: SocketAddr,
+    /// Where the app listens
+    #[arg(long, env = "GPUSPAN_UPSTREAM", value_name = "URL", default_value = "http://127.0.0.1:6006", value_parser = address::upstream)]
+    pub upstream: Target,
+    /// Where /healthz is served; port 0 picks a free one [default: 127.0.0.1:6008]
+    #[arg(long, env = "GPUSPAN_ADMIN", value_name = "ADDRESS", value_parser = address::listen)]
+    pub admin: Option<SocketAddr>,
+    /// Write every event to this new file, for `replay`. It holds no payloads
+    #[arg(long, env = "GPUSPAN_RECORD", value_name = "FILE")]
+    pub record: Option<PathBuf>,
+    #[command(flatten)]
+    pub data: DataOptions,
+}
+
+#[derive(Args)]
+pub struct DataOptions {
+    /// For the probe and its socket [default: $XDG_STATE_HOME/gpuspan]
+    #[arg(long, env = "GPUSPAN_DATA_DIR", value_name = "FOLDER")]
+    pub data_dir: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct ProbeOptions {
+    /// How GPU time is measured
+    #[arg(long, env = "GPUSPAN_TIMING", value_name = "METHOD", default_value = "kernels")]
+    pub timing: Timing,
+}
+
+#[derive(Args)]
+pub struct ReplayOptions {
+    /// A file that --record wrote
+    pub file: PathBuf,
+    /// Print a JSON array in place of lines
+    #[arg(long)]
+    pub json: bool,
+}

@@ -1,0 +1,117 @@
+//! `run`, `proxy` and `exec`.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use rustix::process::Pid;
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use super::address;
+use super::options::{DataOptions, ProbeOptions, SidecarOptions};
+use super::sidecar::{self, Sidecar, in_data_dir};
+use crate::instrument::environment::Instrumentation;
+use crate::instrument::{assets, keeper, listener};
+use crate::model::Fact;
+use crate::proxy::Target;
+
+/// Where `exec` and `proxy` meet.
+const SHARED_SOCKET: &str = "probe.sock";
+/// Under Kubernetes' 30 s, with time left to flush.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(25);
+/// For the app's last answers to reach their clients.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+pub fn run(options: &SidecarOptions, probe: &ProbeOptions, app: &[OsString]) -> Result<u8> {
+    let signals = keeper::catch_signals()?;
+    let runtime = sidecar::runtime()?;
+    let (data_dir, assets) =
+        in_data_dir(&options.data, |folder| Ok((folder.to_owned(), assets::unpack(folder)?)))?;
+
+    let takes_apps_port = address::reaches(&options.upstream, options.listen);
+    let reserved = takes_apps_port.then(sidecar::reserve_port).transpose()?;
+    let target = match &reserved {
+        Some((_, port)) => Target { hosts: vec!["127.0.0.1".to_owned(), "::1".to_owned()], port: *port },
+        None => options.upstream.clone(),
+    };
+    let sidecar = Sidecar::start(runtime, options, target)?;
+    let move_port = reserved.as_ref().map(|(_, private)| (sidecar.address.port(), *private));
+    if let Some((public, private)) = move_port {
+        tracing::info!(
+            "when the app, which must be Python, asks for port {public} it will get {private} on loopback"
+        );
+    }
+    // Process ids repeat across containers that share the folder.
+    let socket = data_dir.join(format!("run-{:08x}.sock", rand::random::<u32>()));
+    let socket = listener::listen(socket.clone(), sidecar.bus.clone(), sidecar.salt).map_err(|error| {
+        anyhow::anyhow!("cannot create the socket {socket:?}: {error}. Choose a local --data-dir")
+    })?;
+
+    let mut command = keeper::command(app);
+    Instrumentation { assets: &assets, socket: socket.path(), timing: probe.timing, move_port }
+        .apply(&mut command);
+    // The keeper watches the thread that starts it, so that must be this one.
+    let mut child = command.spawn()?;
+    sidecar::raise_file_limit();
+    let pid = Pid::from_child(&child);
+    std::thread::Builder::new().name("signals".into()).spawn(move || keeper::pass_on(signals, pid))?;
+    let status = child.wait()?;
+
+    sidecar.bus.send(Fact::AppExited);
+    let _ = sidecar.runtime.block_on(async { tokio::time::timeout(LAST_WORDS, sidecar.proxy.drain()).await });
+    sidecar.shut_down();
+    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+}
+
+pub fn proxy(options: &SidecarOptions) -> Result<u8> {
+    if address::reaches(&options.upstream, options.listen) {
+        bail!(
+            "--listen and --upstream are the same port. Change one, or use `gpuspan run`, which can move the app"
+        );
+    }
+    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+    sidecar::raise_file_limit();
+    let sidecar = Sidecar::start(sidecar::runtime()?, options, options.upstream.clone())?;
+    let socket = in_data_dir(&options.data, |folder| Ok(folder.join(SHARED_SOCKET)))
+        .and_then(|path| {
+            listener::listen(path.clone(), sidecar.bus.clone(), sidecar.salt).map_err(|error| {
+                anyhow::anyhow!("cannot listen on {path:?}: {error}. Each `proxy` needs its own --data-dir")
+            })
+        })
+        .inspect_err(|error| tracing::warn!("{error}. Going on, but an app under `exec` cannot report here"));
+
+    signals.forever().next();
+    let (insist, insisted) = tokio::sync::oneshot::channel();
+    std::thread::Builder::new()
+        .name("signals".into())
+        .spawn(move || insist.send(signals.forever().next()))?;
+    sidecar.runtime.block_on(async {
+        tokio::select! {
+            () = sidecar.proxy.drain() => {}
+            _ = insisted => {}
+            () = tokio::time::sleep(DRAIN_PATIENCE) => tracing::warn!("requests are still open after 25 s, and are cut off"),
+        }
+    });
+    sidecar.shut_down();
+    drop(socket);
+    Ok(0)
+}
+
+/// Returns only if the app cannot be started.
+pub fn exec(data: &DataOptions, probe: &ProbeOptions, app: &[OsString]) -> Result<u8> {
+    let (socket, assets) =
+        in_data_dir(data, |folder| Ok((folder.join(SHARED_SOCKET), assets::unpack(folder)?)))?;
+    let mut command = Command::new(&app[0]);
+    Instrumentation { assets: &assets, socket: &socket, timing: probe.timing, move_port: None }
+        .apply(&mut command);
+    Ok(failed_start(app, &command.args(&app[1..]).exec()))
+}
+
+/// Says why, and returns the status that a shell would.
+pub fn failed_start(app: &[OsString], error: &io::Error) -> u8 {
+    tracing::error!("cannot run {:?}: {error}. Check the command after `--`, and the PATH", app[0]);
+    if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
+}

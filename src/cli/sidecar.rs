@@ -1,0 +1,133 @@
+//! Starts and stops the parts that `run` and `proxy` share.
+
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::runtime::Runtime;
+
+use super::options::{DataOptions, SidecarOptions};
+use crate::bus::{self, Bus};
+use crate::device;
+use crate::export::otlp::Otlp;
+use crate::export::recording;
+use crate::export::spans::Sampler;
+use crate::instrument::assets::private_folder;
+use crate::pipeline::Pipeline;
+use crate::protocol::privacy::Salt;
+use crate::proxy::{Proxy, Target, admin};
+
+const DEFAULT_ADMIN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 6008));
+const BACKLOG: u32 = 4096;
+/// GPU hosts have a hundred cores, and the app needs them more.
+const MAX_THREADS: usize = 4;
+
+pub fn runtime() -> io::Result<Runtime> {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(threads)
+        .thread_name("proxy")
+        .enable_all()
+        .build()
+}
+
+pub struct Sidecar {
+    pub runtime: Runtime,
+    pub proxy: Arc<Proxy>,
+    pub bus: Bus,
+    pub salt: Salt,
+    pub address: SocketAddr,
+    pipeline: Pipeline,
+}
+
+impl Sidecar {
+    pub fn start(runtime: Runtime, options: &SidecarOptions, target: Target) -> Result<Self> {
+        let listener = bind(&runtime, options.listen, "--listen")?;
+        let admin_listener = match bind(&runtime, options.admin.unwrap_or(DEFAULT_ADMIN), "--admin") {
+            // A second sidecar on the machine should not fail over a port that nobody asked for.
+            Err(error) if options.admin.is_none() => {
+                tracing::warn!("{error}. Going on without /healthz");
+                None
+            }
+            bound => Some(bound?),
+        };
+        let otlp = Otlp::from_env(runtime.handle())?;
+        let recorder = options.record.as_ref().map(|path| {
+            recording::Writer::create(path)
+                .map_err(|error| anyhow!("cannot record to {path:?}: {error}. Give --record a new file"))
+        });
+        let (bus, inbox) = bus::channel();
+        let pipeline = Pipeline::start(inbox, otlp, recorder.transpose()?)?;
+
+        let address = listener.local_addr()?;
+        tracing::info!("listening on http://{address}, in front of http://{}", target.authority());
+        if let Some(listener) = admin_listener {
+            tracing::info!("health check on http://{}/healthz", listener.local_addr()?);
+            runtime.spawn(admin::serve(listener));
+        }
+        device::spawn(bus.clone())?;
+        let (salt, sampler) = (Salt(rand::random()), Sampler::from_env());
+        let keeps = Box::new(move |context: &_| sampler.keeps(context));
+        let proxy = Proxy::new(target, salt, bus.clone(), keeps, pipeline.hook_is_present.clone());
+        runtime.spawn(proxy.clone().serve(listener));
+        Ok(Self { runtime, proxy, bus, salt, address, pipeline })
+    }
+
+    pub fn shut_down(self) {
+        self.pipeline.shut_down();
+        self.runtime.shutdown_timeout(Duration::from_millis(100));
+    }
+}
+
+fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(socket)
+}
+
+fn bind(runtime: &Runtime, address: SocketAddr, option: &str) -> Result<TcpListener> {
+    let _within = runtime.enter();
+    socket_for(address).and_then(|socket| socket.listen(BACKLOG)).map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => {
+            anyhow!("{address} is in use. Stop what listens there, or choose another port with {option}")
+        }
+        _ => anyhow!("cannot listen on {address}: {error}. Choose another address with {option}"),
+    })
+}
+
+/// A free loopback port. While the socket lives the kernel gives the port to nobody else, but
+/// the app can still bind it, because this socket never listens.
+pub fn reserve_port() -> io::Result<(TcpSocket, u16)> {
+    let socket = socket_for((Ipv4Addr::LOCALHOST, 0).into())?;
+    let port = socket.local_addr()?.port();
+    Ok((socket, port))
+}
+
+/// Calls `prepare` with the data folder. If the default one will not do, as in a container with
+/// no writable home, a private temporary one is used.
+pub fn in_data_dir<T>(options: &DataOptions, prepare: impl Fn(&Path) -> io::Result<T>) -> Result<T> {
+    let attempt = |folder: &Path| {
+        private_folder(folder).and_then(|folder| prepare(&folder)).map_err(|error| {
+            anyhow!("cannot use the folder {folder:?}: {error}. Choose another with --data-dir")
+        })
+    };
+    if let Some(folder) = &options.data_dir {
+        return attempt(folder);
+    }
+    let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let state = absolute("XDG_STATE_HOME").or_else(|| Some(absolute("HOME")?.join(".local/state")));
+    let temporary = std::env::temp_dir().join(format!("gpuspan-{}", rustix::process::geteuid().as_raw()));
+    state.and_then(|state| attempt(&state.join("gpuspan")).ok()).map_or_else(|| attempt(&temporary), Ok)
+}
+
+/// Each open stream takes two descriptors. Call this after the app has inherited its own limit.
+pub fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

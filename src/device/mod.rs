@@ -1,0 +1,108 @@
+//! Polls every device on a thread of its own, since a driver call can block.
+
+mod nvml;
+
+use std::time::{Duration, Instant};
+
+use crate::bus::Bus;
+use crate::model::{DeviceEvent, DeviceInfo, Fact, Reading};
+
+/// A quarter of the utilization window, so that each update is placed to within 25 ms.
+const POLL: Duration = Duration::from_millis(50);
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+
+/// One vendor's devices. An error means that the device, or the driver, is gone; a figure that
+/// is merely unsupported is `None`.
+trait Vendor {
+    fn devices(&mut self) -> Result<Vec<DeviceInfo>, String>;
+    fn read(&mut self, index: u32) -> Result<Reading, String>;
+}
+
+/// The thread is never joined: a hung driver must not hold up the exit.
+pub fn spawn(bus: Bus) -> std::io::Result<()> {
+    std::thread::Builder::new()
+        .name("devices".into())
+        .spawn(move || watch(nvml::Nvidia::open, &bus))
+        .map(drop)
+}
+
+fn watch<V: Vendor>(open: fn() -> Result<V, String>, bus: &Bus) {
+    let mut said = Said::default();
+    let mut retry = FIRST_RETRY;
+    loop {
+        let began = Instant::now();
+        let Err(reason) = open().and_then(|vendor| poll(vendor, bus, &mut said));
+        if !std::mem::replace(&mut said.outage, true) {
+            tracing::warn!(
+                "no GPU readings: {reason}. Requests are still served and traced, and gpuspan keeps trying"
+            );
+        }
+        retry = if began.elapsed() > LONGEST_RETRY { FIRST_RETRY } else { retry };
+        std::thread::sleep(retry);
+        retry = (retry * 2).min(LONGEST_RETRY);
+    }
+}
+
+/// Each thing is said once, not at every poll.
+#[derive(Default)]
+struct Said {
+    outage: bool,
+    lines: Vec<String>,
+}
+
+impl Said {
+    fn is_new(&mut self, line: &str) -> bool {
+        let is_new = !self.lines.iter().any(|said| said == line);
+        self.lines.extend(is_new.then(|| line.to_owned()));
+        is_new
+    }
+}
+
+/// Returns when no device can be read any more.
+fn poll(mut vendor: impl Vendor, bus: &Bus, said: &mut Said) -> Result<std::convert::Infallible, String> {
+    let devices = vendor.devices()?;
+    devices.iter().for_each(|info| bus.send(Fact::Device(Box::new(DeviceEvent::Found(info.clone())))));
+    let mut introduced = vec![false; devices.len()];
+    loop {
+        let mut failures = Vec::new();
+        for (info, introduced) in devices.iter().zip(&mut introduced) {
+            match vendor.read(info.index) {
+                Ok(reading) => {
+                    if !std::mem::replace(introduced, true) {
+                        introduce(info, &reading, said);
+                    }
+                    bus.send(Fact::Device(Box::new(DeviceEvent::Read { index: info.index, reading })));
+                }
+                Err(reason) => failures.push(format!("GPU {} cannot be read: {reason}", info.index)),
+            }
+        }
+        if failures.len() == devices.len() {
+            return Err(failures.pop().unwrap_or_else(|| "the driver lists no device".to_owned()));
+        }
+        failures.iter().filter(|line| said.is_new(line)).for_each(|line| tracing::warn!("{line}"));
+        if std::mem::take(&mut said.outage) {
+            tracing::info!("GPU readings are available now");
+        }
+        std::thread::sleep(POLL);
+    }
+}
+
+fn introduce(info: &DeviceInfo, reading: &Reading, said: &mut Said) {
+    let figures = [
+        ("utilization", reading.utilization_percent.is_some()),
+        ("memory", reading.memory_used_bytes.is_some()),
+        ("power", reading.power_mw.is_some()),
+        ("temperature", reading.temperature_c.is_some()),
+        ("clock", reading.sm_clock_mhz.is_some()),
+        ("throttling", reading.throttle.is_some()),
+    ];
+    let missing: Vec<_> = figures.iter().filter(|(_, known)| !known).map(|(name, _)| *name).collect();
+    let mut line = format!("GPU {}: {}", info.index, info.name.as_deref().unwrap_or("unnamed"));
+    if !missing.is_empty() {
+        line.push_str(&format!(". It does not report, so spans leave out: {}", missing.join(", ")));
+    }
+    if said.is_new(&line) {
+        tracing::info!("{line}");
+    }
+}

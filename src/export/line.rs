@@ -1,0 +1,68 @@
+//! A job as one line of text, or one JSON row.
+
+use serde::Serialize;
+
+use crate::model::{Attributes, Record, Span, SpanId, TraceId, attr, millis, printable};
+
+/// For example: `gradio transcribe  ok  1.23 s  queue 12.0 ms  gpu 61.2 ms (kernels)  trace 4bf9…`.
+pub fn text(record: &Record) -> String {
+    let Span { name, window, attributes, .. } = &record.span;
+    let mut parts = vec![name.clone()];
+    let outcome =
+        attributes.text(attr::OUTCOME).unwrap_or(if record.span.failed { "error" } else { "unknown" });
+    let status = attributes
+        .number(attr::STATUS_CODE)
+        .filter(|status| *status >= 300.0)
+        .map(|status| status.to_string());
+    parts.push(match attributes.text(attr::ERROR_TYPE).or(status.as_deref()) {
+        Some(detail) => format!("{outcome} ({detail})"),
+        None => outcome.to_owned(),
+    });
+    parts.push(duration(millis(window.len() as f64)));
+    parts.extend(attributes.number(attr::QUEUE_MS).map(|ms| format!("queue {}", duration(ms))));
+    if let (Some(ms), Some(method)) =
+        (attributes.number(attr::GPU_TIME_MS), attributes.text(attr::GPU_TIME_METHOD))
+    {
+        let how = match (method, attributes.number(attr::KERNEL_COUNT)) {
+            ("kernels", Some(1.0)) => "1 kernel".to_owned(),
+            ("kernels", Some(count)) => format!("{count} kernels"),
+            ("events", _) => "at most, by events".to_owned(),
+            (other, _) => other.replace('_', " "),
+        };
+        parts.push(format!("gpu {} ({how})", duration(ms)));
+    }
+    if let (Some(ms), Some(blocker)) = (attributes.number(attr::WAIT_MS), attributes.text(attr::BLOCKER_NAME))
+    {
+        parts.push(format!("blocked {} (mostly by {blocker})", duration(ms)));
+    }
+    parts.extend(attributes.text(attr::USER_ID).map(|user| format!("user {user}")));
+    parts.extend(attributes.get(attr::INCOMPLETE).map(|_| "incomplete".to_owned()));
+    parts.push(format!("trace {}", record.context.trace));
+    printable(&parts.join("  "))
+}
+
+fn duration(ms: f64) -> String {
+    if ms < 1000.0 { format!("{ms:.1} ms") } else { format!("{:.2} s", ms / 1000.0) }
+}
+
+/// The shape of `--json`.
+#[derive(Serialize)]
+pub struct Row<'a> {
+    trace_id: TraceId,
+    span_id: SpanId,
+    name: &'a str,
+    start_unix_ns: u64,
+    duration_ms: f64,
+    attributes: &'a Attributes,
+}
+
+pub fn row(record: &Record) -> Row<'_> {
+    Row {
+        trace_id: record.context.trace,
+        span_id: record.context.span,
+        name: &record.span.name,
+        start_unix_ns: record.span.window.start.saturating_add_signed(record.unix_offset),
+        duration_ms: millis(record.span.window.len() as f64),
+        attributes: &record.span.attributes,
+    }
+}

@@ -1,0 +1,108 @@
+//! Turns the probe's and the hook's messages into events, hashing secrets and limiting text.
+
+use serde::Deserialize;
+
+use super::wire::{self, Message};
+use crate::model::{
+    Activity, MAX_NAME_BYTES, Member, Nanos, Operation, Outcome, Phase, ProbeEvent, Tag, Tracing, Window,
+    WorkKind, clip,
+};
+use crate::protocol::privacy::Salt;
+use crate::protocol::{kernel_name, trace_context};
+
+const MAX_BATCH: usize = 1024;
+
+/// The hook's JSON: `{"at": 1, "began": {...}}`.
+#[derive(Deserialize)]
+struct Said {
+    at: Nanos,
+    #[serde(flatten)]
+    what: What,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum What {
+    Queued { member: Caller, name: String, event: Option<String>, refused: bool },
+    Began { tag: Tag, name: String, kind: WorkKind, members: Vec<Caller> },
+    Phase { tag: Tag, phase: Phase, start: Nanos },
+    Ended { tag: Tag, outcome: Outcome, error_type: Option<String> },
+}
+
+#[derive(Deserialize)]
+struct Caller {
+    traceparent: Option<String>,
+    session: Option<String>,
+    user: Option<String>,
+    queued_at: Option<Nanos>,
+}
+
+fn name(text: String) -> String {
+    clip(&text, MAX_NAME_BYTES)
+}
+
+/// The event and when it happened, which is never later than `now`.
+pub fn event(message: Message, now: Nanos, salt: &Salt) -> Option<(Nanos, ProbeEvent)> {
+    let event = match message {
+        Message::Hello { .. } | Message::Notice(_) => return None,
+        Message::Hook(json) => {
+            let Said { at, what } = serde_json::from_str(&json).ok()?;
+            return Some((at.min(now), hook_event(what, at.min(now), salt)));
+        }
+        Message::Tracing { at, state } => {
+            let state = match state {
+                wire::Tracing::Off => Tracing::Off,
+                wire::Tracing::On => Tracing::On,
+                wire::Tracing::Paused => Tracing::Paused,
+            };
+            return Some((at.min(now), ProbeEvent::Tracing(state)));
+        }
+        Message::Watermark { until } => ProbeEvent::Watermark { until: until.min(now) },
+        Message::Lost { count } => ProbeEvent::Lost { count },
+        Message::KernelName { id, mangled } => {
+            ProbeEvent::KernelName { id, name: kernel_name::demangle(&mangled) }
+        }
+        Message::Timed { tag, elapsed } => ProbeEvent::Timed { tag, elapsed },
+        Message::Activity { device, kernels, copies } => {
+            let convert = |operations: Vec<wire::Operation>| {
+                let each =
+                    operations.into_iter().map(|wire::Operation { tag, detail, launched, start, end }| {
+                        let ran = Window::new(start.min(now), end.min(now));
+                        Operation { tag, detail, launched: launched.min(ran.start), ran }
+                    });
+                each.collect()
+            };
+            ProbeEvent::Activity(Activity {
+                device: name(device),
+                kernels: convert(kernels),
+                copies: convert(copies),
+            })
+        }
+    };
+    Some((now, event))
+}
+
+fn hook_event(what: What, at: Nanos, salt: &Salt) -> ProbeEvent {
+    let member = |caller: Caller| Member {
+        traceparent: caller.traceparent.as_deref().and_then(trace_context::parse),
+        session: caller.session.map(|session| salt.digest(&session)),
+        user: caller.user.map(name),
+        queued_at: caller.queued_at,
+    };
+    match what {
+        What::Queued { member: caller, name: function, event, refused } => {
+            let ticket = event.map(|event| salt.digest(&event));
+            ProbeEvent::Queued { member: member(caller), name: name(function), ticket, refused }
+        }
+        What::Began { tag, name: function, kind, members } => {
+            let members = members.into_iter().take(MAX_BATCH).map(member).collect();
+            ProbeEvent::Began { tag, name: name(function), kind, members }
+        }
+        What::Phase { tag, phase, start } => {
+            ProbeEvent::Phase { tag, phase, window: Window::new(start.min(at), at) }
+        }
+        What::Ended { tag, outcome, error_type } => {
+            ProbeEvent::Ended { tag, outcome, error_type: error_type.map(name) }
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! The variables that put the probe and the hook into an app. Those that start with an
+//! underscore are private to gpuspan.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::Command;
+
+use super::assets::Assets;
+use super::wire::SOCKET_VARIABLE;
+
+const INJECTION: &str = "CUDA_INJECTION64_PATH";
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Timing {
+    /// Record every kernel with CUPTI
+    Kernels,
+    /// Put a pair of CUDA events around each call: cheaper, and an upper bound
+    Events,
+    /// Leave CUDA alone, and estimate from the device's utilization
+    Off,
+}
+
+pub struct Instrumentation<'a> {
+    pub assets: &'a Assets,
+    pub socket: &'a Path,
+    pub timing: Timing,
+    /// When the app binds the first port, it gets the second one, on loopback.
+    pub move_port: Option<(u16, u16)>,
+}
+
+impl Instrumentation<'_> {
+    pub fn apply(&self, command: &mut Command) {
+        let mut python_path = OsString::from(&self.assets.python);
+        if let Some(theirs) = std::env::var_os("PYTHONPATH").filter(|path| !path.is_empty()) {
+            python_path.push(":");
+            python_path.push(theirs);
+        }
+        command.env("PYTHONPATH", python_path);
+        command.env(SOCKET_VARIABLE, self.socket);
+        command.env("_GPUSPAN_LIBRARY", &self.assets.probe);
+        command.env("_GPUSPAN_EVENTS", if self.timing == Timing::Off { "" } else { "1" });
+        command.env(
+            "_GPUSPAN_MOVE_PORT",
+            self.move_port.map_or(String::new(), |(from, to)| format!("{from}:{to}")),
+        );
+        if self.timing != Timing::Kernels {
+            return;
+        }
+        match std::env::var_os(INJECTION).filter(|theirs| !theirs.is_empty() && *theirs != *self.assets.probe)
+        {
+            Some(_) => tracing::warn!(
+                "{INJECTION} is taken by another tool, so GPU time comes from CUDA events. Unset it to list kernels"
+            ),
+            None => drop(command.env(INJECTION, &self.assets.probe)),
+        }
+    }
+}

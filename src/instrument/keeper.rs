@@ -1,0 +1,141 @@
+//! A small process between the sidecar and the app, so that no orphan outlives `run`.
+//!
+//! It adopts whatever the app leaves behind and ends it, also when the sidecar is killed
+//! outright. All three stay in one process group, so the terminal and job control work as
+//! they would for the app alone.
+
+use std::ffi::{OsString, c_int};
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use rustix::process::{self, Pid, Signal, WaitOptions};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+
+/// The hidden subcommand that runs [`keep`].
+pub const SUBCOMMAND: &str = "keep";
+/// How long leftover processes have between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(2);
+
+pub type Signals = SignalsInfo<WithRawSiginfo>;
+
+/// A command that runs `app` under a keeper.
+pub fn command(app: &[OsString]) -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("gpuspan").args([SUBCOMMAND, &std::process::id().to_string(), "--"]).args(app);
+    command
+}
+
+/// Catches the signals that are passed on. One that is ignored, as under `nohup`, stays
+/// ignored, and the app inherits that.
+pub fn catch_signals() -> io::Result<Signals> {
+    let is_ignored = |signal| {
+        // SAFETY: zeroes are a valid `sigaction`, and with no new action the call only reads.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+                && action.sa_sigaction == libc::SIG_IGN
+        }
+    };
+    Signals::new(
+        [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
+            .into_iter()
+            .filter(|signal| !is_ignored(*signal)),
+    )
+}
+
+/// The sidecar's part. The terminal's Ctrl-C has reached the app already, and a second one
+/// would cut its clean-up short.
+pub fn pass_on(mut signals: Signals, keeper: Pid) {
+    for info in signals.forever() {
+        if !(info.si_code == libc::SI_KERNEL && matches!(info.si_signo, SIGINT | SIGQUIT)) {
+            send(keeper, info.si_signo);
+        }
+    }
+}
+
+fn send(pid: Pid, signal: c_int) {
+    if let Some(signal) = Signal::from_named_raw(signal) {
+        let _ = process::kill_process(pid, signal);
+    }
+}
+
+/// Runs the app and returns its exit status; for a death by signal, 128 plus its number.
+pub fn keep(sidecar: i32, app: &[OsString]) -> io::Result<u8> {
+    let mut signals = catch_signals()?;
+    signals.add_signal(SIGCHLD)?;
+    process::set_child_subreaper(Some(process::getpid()))?;
+    process::set_parent_process_death_signal(Some(Signal::CHILD))?;
+    let _ = rustix::thread::set_name(c"gpuspan-keeper");
+
+    let mut command = Command::new(&app[0]);
+    command.args(&app[1..]);
+    // SAFETY: the closure makes one system call and allocates nothing.
+    unsafe { command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)) };
+    let app_pid = Pid::from_child(&command.spawn()?);
+
+    let mut status = None;
+    while status.is_none() && Pid::as_raw(process::getppid()) == sidecar {
+        for info in signals.wait() {
+            // SAFETY: a signal from `kill` carries its sender.
+            if info.si_code == libc::SI_USER
+                && unsafe { info.si_pid() } == sidecar
+                && info.si_signo != SIGCHLD
+            {
+                send(app_pid, info.si_signo);
+            }
+        }
+        reap(|pid, code| status = if pid == app_pid { Some(code) } else { status });
+    }
+    end_descendants();
+    Ok(status.unwrap_or(1))
+}
+
+/// Returns whether any child is left.
+fn reap(mut ended: impl FnMut(Pid, u8)) -> bool {
+    loop {
+        match process::wait(WaitOptions::NOHANG) {
+            Ok(Some((pid, status))) => {
+                let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                ended(pid, code.unwrap_or(1) as u8);
+            }
+            Ok(None) => return true,
+            Err(_) => return false,
+        }
+    }
+}
+
+/// Only direct children are signalled, since their ids cannot be reused before we reap them;
+/// as each ends, its own children become ours.
+fn end_descendants() {
+    let began = Instant::now();
+    let mut asked = Vec::new();
+    // A process stuck in the driver may not die even of SIGKILL.
+    while reap(|_, _| {}) && began.elapsed() < 2 * GRACE {
+        for child in children() {
+            if began.elapsed() > GRACE {
+                send(child, libc::SIGKILL);
+            } else if !asked.contains(&child) {
+                send(child, SIGTERM);
+                asked.push(child);
+            }
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+fn children() -> Vec<Pid> {
+    let own_id = std::process::id().to_string();
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    let children = entries.filter_map(|entry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        let stat = std::fs::read(entry.path().join("stat")).ok()?;
+        // The fields after the command's name, which may itself hold spaces and brackets.
+        let parent = stat.rsplit(|byte| *byte == b')').next()?.split(|byte| *byte == b' ').nth(2)?;
+        (parent == own_id.as_bytes()).then_some(pid)
+    });
+    children.collect()
+}

@@ -1,0 +1,9 @@
+//! The in-process side, as the sidecar handles it: unpacking the probe and the hook, starting
+//! the app with them, and listening to them. Their own code is in `probe/` and `python/`.
+
+pub mod assets;
+mod decode;
+pub mod environment;
+pub mod keeper;
+pub mod listener;
+mod wire;

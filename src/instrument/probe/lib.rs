@@ -1,0 +1,87 @@
+//! The probe: the library that CUDA (`CUDA_INJECTION64_PATH`) and the Python hook load into the app.
+//!
+//! It is a guest. On the app's threads it only writes to bounded queues, no panic leaves it,
+//! and whatever fails makes it do less, never the app.
+
+mod buffers;
+mod cupti;
+mod discovery;
+#[path = "../../gpu_events.rs"]
+pub mod gpu_events;
+mod launches;
+mod link;
+mod os;
+mod session;
+mod timers;
+mod tracer;
+#[path = "../wire.rs"]
+mod wire;
+mod worker;
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use session::Session;
+
+/// A panic that reached the C caller would abort the app.
+fn contained<T>(body: impl FnOnce() -> Option<T>) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(body)).ok().flatten()
+}
+
+fn with_session(body: impl FnOnce(&'static Session)) {
+    contained(|| Session::get_or_start().map(body));
+}
+
+/// Called by the CUDA driver while it initializes. Anything but 1 would fail the app's `cuInit`.
+#[unsafe(no_mangle)]
+pub extern "C" fn InitializeInjection() -> c_int {
+    with_session(Session::attach_cupti);
+    1
+}
+
+/// Gives this thread's launches the tag, from now on. 0 is no tag.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpuspan_bind(tag: u64) {
+    with_session(|session| session.bind(tag));
+}
+
+/// Passes a message from the hook to the sidecar.
+///
+/// # Safety
+/// `json` must be a NUL-terminated string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpuspan_send(json: *const c_char) {
+    // SAFETY: the caller vouches for the string.
+    let json = unsafe { CStr::from_ptr(json) };
+    with_session(|session| session.send(wire::Message::Hook(json.to_string_lossy().into_owned())));
+}
+
+/// Records a CUDA event on the default stream. Null if the app is not using CUDA.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpuspan_timer_start() -> *mut c_void {
+    let started = contained(|| Session::get_or_start()?.timers.start());
+    started.map_or(std::ptr::null_mut(), |started| Box::into_raw(Box::new(started)).cast())
+}
+
+/// Records the second event. The time between the two is reported under `tag`.
+///
+/// # Safety
+/// `started` must come from [`gpuspan_timer_start`], not be null, and not be used again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpuspan_timer_stop(started: *mut c_void, tag: u64) {
+    // SAFETY: the caller hands back the box.
+    let started = unsafe { Box::from_raw(started.cast::<timers::Started>()) };
+    with_session(|session| session.timers.stop(*started, tag));
+}
+
+/// Leaves CUPTI to the app's own profiler (`1`), or takes it back (`0`).
+#[unsafe(no_mangle)]
+pub extern "C" fn gpuspan_step_aside(aside: c_int) {
+    with_session(|session| session.step_aside(aside != 0));
+}
+
+/// Sends what is left, for a process that is about to end without running exit handlers.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpuspan_finish() {
+    contained(|| Session::get().map(Session::finish));
+}

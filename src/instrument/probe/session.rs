@@ -1,0 +1,213 @@
+//! The probe's state in one process. A forked child starts again with none.
+
+use std::cell::Cell;
+use std::ptr;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+use std::sync::mpsc::{self, SyncSender};
+use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
+
+use crate::buffers::Buffers;
+use crate::cupti::Cupti;
+use crate::launches::Note;
+use crate::link::{self, Link};
+use crate::timers::Timers;
+use crate::tracer::Tracer;
+use crate::wire::{self, Message, Tracing};
+use crate::worker::{Command, Worker};
+use crate::{contained, os};
+
+/// Enough for 1.3 million launches a second.
+const MAX_NOTES: usize = 65_536;
+const MAX_COMMANDS: usize = 8192;
+/// The most that the app waits for the worker, at its exit or when its profiler starts.
+const WORKER_PATIENCE: Duration = Duration::from_millis(500);
+
+static SESSION: AtomicPtr<Session> = AtomicPtr::new(ptr::null_mut());
+static WATCHES_FORKS: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    static TAG: Cell<u64> = const { Cell::new(0) };
+}
+
+pub struct Session {
+    pub cupti: OnceLock<Cupti>,
+    pub control: Mutex<Control>,
+    pub buffers: Buffers,
+    pub timers: Timers,
+    pub lost: AtomicU64,
+    /// For threads with no tag, in a process that a job started.
+    pub inherited_tag: u64,
+    notes: SyncSender<Note>,
+    commands: SyncSender<Command>,
+    finished: AtomicBool,
+}
+
+#[derive(Default)]
+pub struct Control {
+    pub tracer: Option<Tracer>,
+    /// Whether CUPTI is ours whenever the app's profiler does not have it.
+    usable: bool,
+    aside: bool,
+    profiler_ran: bool,
+}
+
+impl Session {
+    pub fn get() -> Option<&'static Self> {
+        // SAFETY: the pointer is null or to a leaked session.
+        unsafe { SESSION.load(Ordering::Acquire).as_ref() }
+    }
+
+    /// Takes no lock, because a fork could leave one locked for good.
+    pub fn get_or_start() -> Option<&'static Self> {
+        if let Some(session) = Self::get() {
+            return Some(session);
+        }
+        let link = Link::new(std::env::var_os(wire::SOCKET_VARIABLE)?.into());
+        let (notes, note_queue) = mpsc::sync_channel(MAX_NOTES);
+        let (commands, command_queue) = mpsc::sync_channel(MAX_COMMANDS);
+        let session: &'static Self = Box::leak(Box::new(Self {
+            cupti: OnceLock::new(),
+            control: Mutex::default(),
+            buffers: Buffers::default(),
+            timers: Timers::default(),
+            lost: AtomicU64::new(0),
+            inherited_tag: std::env::var("_GPUSPAN_TAG").ok().and_then(|tag| tag.parse().ok()).unwrap_or(0),
+            notes,
+            commands,
+            finished: AtomicBool::new(false),
+        }));
+        let address = ptr::from_ref(session).cast_mut();
+        if SESSION.compare_exchange(ptr::null_mut(), address, Ordering::AcqRel, Ordering::Acquire).is_err() {
+            return Self::get();
+        }
+        // SAFETY: the handlers are functions of this library, which is never unloaded.
+        unsafe {
+            if !WATCHES_FORKS.swap(true, Ordering::SeqCst) {
+                libc::pthread_atfork(None, None, Some(after_fork_in_child));
+                // The library has its own copy of the standard library, so this is not the app's hook.
+                std::panic::set_hook(Box::new(|panic| {
+                    Self::get().inspect(|session| {
+                        session.notice(format!("the probe failed and carries on: {panic}"))
+                    });
+                }));
+            }
+            libc::atexit(at_exit);
+        }
+        let worker = Worker::new(session, link, note_queue, command_queue);
+        let thread = std::thread::Builder::new().name("gpuspan-probe".into());
+        if os::with_signals_blocked(|| thread.spawn(move || worker.run())).is_err() {
+            session.finished.store(true, Ordering::SeqCst);
+        }
+        Some(session)
+    }
+
+    pub fn bind(&self, tag: u64) {
+        TAG.set(tag);
+        self.note(Note::Bound { thread: os::thread_ids(), tag, at: os::now() });
+    }
+
+    pub fn launched(&self, correlation: u32) {
+        let tag = Some(TAG.get()).filter(|tag| *tag != 0).unwrap_or(self.inherited_tag);
+        self.note(Note::Launched { correlation, tag, at: os::now() });
+    }
+
+    fn note(&self, note: Note) {
+        if self.notes.try_send(note).is_err() {
+            self.count_lost(1);
+        }
+    }
+
+    pub fn send(&self, message: Message) {
+        if self.commands.try_send(Command::Send(message)).is_err() {
+            self.count_lost(1);
+        }
+    }
+
+    fn notice(&self, text: String) {
+        self.send(Message::Notice(text));
+    }
+
+    pub fn count_lost(&self, count: u64) {
+        self.lost.fetch_add(count, Ordering::Relaxed);
+    }
+
+    pub fn attach_cupti(&'static self) {
+        let supported = Cupti::load().and_then(|cupti| match cupti.is_supported() {
+            true => Ok(cupti),
+            false => Err(format!(
+                "CUPTI's API version is {}, and gpuspan reads those of CUDA 12 and 13",
+                cupti.version
+            )),
+        });
+        match supported.map(|cupti| self.cupti.set(cupti)) {
+            Ok(Ok(())) => {}
+            Ok(Err(_already_attached)) => return,
+            Err(reason) => return self.fall_back(&reason),
+        }
+        let mut control = os::lock(&self.control);
+        control.usable = true;
+        if control.aside {
+            self.send(Message::Tracing { at: os::now(), state: Tracing::Paused });
+        } else {
+            self.start_tracing(&mut control);
+        }
+        // Handlers run in reverse order, so this one runs before CUPTI's own.
+        // SAFETY: the handler is a function of this library, which is never unloaded.
+        unsafe { libc::atexit(at_exit) };
+    }
+
+    fn fall_back(&self, reason: &str) {
+        self.notice(format!(
+            "{reason}. Until then, GPU time comes from CUDA events and kernels are not listed"
+        ));
+    }
+
+    fn start_tracing(&'static self, control: &mut Control) {
+        let Some(cupti) = self.cupti.get() else { return };
+        control.tracer =
+            Tracer::start(cupti, control.profiler_ran).inspect_err(|reason| self.fall_back(reason)).ok();
+        control.usable = control.tracer.is_some();
+        let state = if control.usable { Tracing::On } else { Tracing::Off };
+        self.send(Message::Tracing { at: os::now(), state });
+    }
+
+    pub fn step_aside(&'static self, aside: bool) {
+        let mut control = os::lock(&self.control);
+        if std::mem::replace(&mut control.aside, aside) == aside {
+            return;
+        }
+        control.profiler_ran = true;
+        if !aside && control.usable {
+            return self.start_tracing(&mut control);
+        }
+        if let Some(tracer) = control.tracer.take() {
+            self.send(Message::Tracing { at: os::now(), state: Tracing::Paused });
+            tracer.stop();
+            self.buffers.write_off();
+        }
+    }
+
+    pub fn finish(&self) {
+        let (done, wait) = mpsc::sync_channel(1);
+        if !self.finished.swap(true, Ordering::SeqCst)
+            && self.commands.try_send(Command::Finish(done)).is_ok()
+        {
+            let _ = wait.recv_timeout(WORKER_PATIENCE);
+        }
+    }
+}
+
+extern "C" fn at_exit() {
+    contained(|| Session::get().map(Session::finish));
+}
+
+/// The parent's threads and locks mean nothing here, and flushing its CUPTI would hang.
+extern "C" fn after_fork_in_child() {
+    SESSION.store(ptr::null_mut(), Ordering::SeqCst);
+    let socket = link::SOCKET.swap(-1, Ordering::SeqCst);
+    if socket >= 0 {
+        // SAFETY: its owner was the worker thread, which does not exist in the child.
+        unsafe { libc::close(socket) };
+    }
+}

@@ -1,0 +1,172 @@
+//! The probe's own thread, which does all that could be slow.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{Receiver, SyncSender};
+use std::time::{Duration, Instant};
+
+use cudarc::driver::result::device;
+
+use crate::buffers::{Ran, Record};
+use crate::launches::{Launches, Note};
+use crate::link::Link;
+use crate::session::Session;
+use crate::wire::{Message, Operation, Tracing};
+use crate::{contained, os};
+
+const ROUND: Duration = Duration::from_millis(50);
+/// Keeps a message well under the frame limit.
+const OPERATIONS_PER_MESSAGE: usize = 4096;
+/// A smaller change of the clocks' offset is noise from reading them.
+const CLOCK_NOISE_NS: u64 = 20_000;
+
+pub enum Command {
+    Send(Message),
+    Finish(SyncSender<()>),
+}
+
+pub struct Worker {
+    session: &'static Session,
+    link: Link,
+    notes: Receiver<Note>,
+    commands: Receiver<Command>,
+    launches: Launches,
+    clock_offset: i64,
+    device_uuids: BTreeMap<u32, String>,
+    finishing: Option<SyncSender<()>>,
+}
+
+impl Worker {
+    pub fn new(
+        session: &'static Session,
+        link: Link,
+        notes: Receiver<Note>,
+        commands: Receiver<Command>,
+    ) -> Self {
+        let (launches, device_uuids) = Default::default();
+        Self { session, link, notes, commands, launches, clock_offset: 0, device_uuids, finishing: None }
+    }
+
+    pub fn run(mut self) {
+        while self.finishing.is_none() {
+            self.link.connect_if_due();
+            // The hook's messages go out at once, so that a crash loses none.
+            let next_round = Instant::now() + ROUND;
+            while let Some(left) = next_round.checked_duration_since(Instant::now())
+                && self.finishing.is_none()
+                && let Ok(command) = self.commands.recv_timeout(left)
+            {
+                self.obey(command);
+            }
+            contained(|| Some(self.round()));
+        }
+        let started = os::now();
+        // With kernels still running, their jobs are to be marked incomplete.
+        if contained(|| Some(self.round())).is_some_and(|delivered| delivered >= started) {
+            self.link.send(&Message::Tracing { at: os::now(), state: Tracing::Off });
+        }
+        self.finishing.take().map(|done| done.try_send(()));
+        // The descriptor stays open until the process ends, as the fork handler expects.
+        std::mem::forget(self.link);
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::Send(message) => self.send(&message, 1),
+            Command::Finish(done) => self.finishing = Some(done),
+        }
+    }
+
+    fn send(&mut self, message: &Message, records: usize) {
+        if !self.link.send(message) {
+            self.session.count_lost(records as u64);
+        }
+    }
+
+    /// Returns the time up to which CUPTI has delivered.
+    fn round(&mut self) -> u64 {
+        let started = os::now();
+        while let Ok(command) = self.commands.try_recv() {
+            self.obey(command);
+        }
+        let (records, oldest_lent) = {
+            let control = os::lock(&self.session.control);
+            if let Some(tracer) = &control.tracer {
+                tracer.flush();
+                let offset = tracer.clock_offset();
+                if offset.abs_diff(self.clock_offset) > CLOCK_NOISE_NS {
+                    self.clock_offset = offset;
+                }
+            }
+            self.session.buffers.take()
+        };
+        let delivered = oldest_lent.map_or(started, |requested| requested.min(started));
+        // Notes are read after records, so every record's launch is among them.
+        self.notes.try_iter().for_each(|note| self.launches.note(note));
+        let patient_until =
+            if self.finishing.is_some() && delivered == started { u64::MAX } else { delivered };
+        let mut until = self.send_activity(records, patient_until).min(delivered);
+
+        if let Some(oldest) = self.session.timers.harvest(|timing| self.send(&timing, 1)) {
+            until = until.min(oldest);
+        }
+        let count = self.session.lost.swap(0, Ordering::Relaxed);
+        if count > 0 {
+            self.send(&Message::Lost { count }, count as usize);
+        }
+        self.link.send(&Message::Watermark { until });
+        delivered
+    }
+
+    /// Returns the watermark.
+    fn send_activity(&mut self, records: Vec<Record>, delivered: u64) -> u64 {
+        let offset = self.clock_offset;
+        let ours = |time: u64| time.wrapping_add_signed(offset);
+        let mut finished = Vec::new();
+        for record in records {
+            match record {
+                // A forced flush delivers unfinished records, whose times are 0.
+                Record::Ran(ran) if ran.start == 0 || ran.end < ran.start => {}
+                Record::Ran(ran) => finished.push(Ran { start: ours(ran.start), end: ours(ran.end), ..ran }),
+                Record::Called { correlation, thread, start } => {
+                    let tag = Some(self.launches.tag_of(thread, ours(start))).filter(|tag| *tag != 0);
+                    let tag = tag.unwrap_or(self.session.inherited_tag);
+                    self.launches.note(Note::Launched { correlation, tag, at: ours(start) });
+                }
+            }
+        }
+        let mut groups = BTreeMap::<(u32, bool), Vec<Operation>>::new();
+        let watermark = self.launches.join(finished, delivered, |ran, operation| {
+            groups.entry((ran.device, ran.is_copy)).or_default().push(operation);
+        });
+
+        for mangled in self.session.buffers.names_from(self.link.names_sent) {
+            if !self.link.send(&Message::KernelName { id: self.link.names_sent as u32, mangled }) {
+                break;
+            }
+            self.link.names_sent += 1;
+        }
+        for ((ordinal, is_copy), operations) in groups {
+            let device = self.device_uuids.entry(ordinal).or_insert_with(|| device_uuid(ordinal)).clone();
+            for chunk in operations.chunks(OPERATIONS_PER_MESSAGE) {
+                let (kernels, copies) =
+                    if is_copy { (Vec::new(), chunk.to_vec()) } else { (chunk.to_vec(), Vec::new()) };
+                self.send(&Message::Activity { device: device.clone(), kernels, copies }, chunk.len());
+            }
+        }
+        watermark
+    }
+}
+
+/// Ordinals depend on `CUDA_VISIBLE_DEVICES`, so only the UUID means the same to NVML.
+fn device_uuid(ordinal: u32) -> String {
+    let Some(uuid) = contained(|| device::get(ordinal as i32).and_then(device::get_uuid).ok()) else {
+        return format!("cuda:{ordinal}");
+    };
+    let mut text = String::from("GPU");
+    for (place, byte) in uuid.bytes.iter().enumerate() {
+        let dash = if matches!(place, 0 | 4 | 6 | 8 | 10) { "-" } else { "" };
+        text.push_str(&format!("{dash}{:02x}", byte.to_ne_bytes()[0]));
+    }
+    text
+}

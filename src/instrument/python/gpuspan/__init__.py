@@ -1,0 +1,1 @@
+"""The part of gpuspan that runs inside a Python app."""

@@ -1,0 +1,193 @@
+"""Follows Gradio 3.50 to 6. It looks at what each object has, not at version numbers."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+from . import probe
+from .binding import Bound, call
+from .patching import warn_once
+from .work import Phase, Work, current
+
+Function = Callable[..., Any]
+
+
+def _safely(describe: Callable[[], Any]) -> Any:
+    """A Gradio that has changed inside must still serve."""
+    try:
+        return describe()
+    except Exception as error:
+        warn_once("this Gradio", error)
+        return None
+
+
+def _name(blocks: Any, function: Any) -> str:
+    """`function` is an index in version 3, and an object from version 4."""
+    block_fn = blocks.fns[function] if isinstance(function, int) else function
+    name = block_fn.api_name if hasattr(block_fn, "api_name") else blocks.dependencies[function]["api_name"]
+    if isinstance(name, str) and name != "false":
+        return name
+    return str(getattr(block_fn.fn, "__name__", "unnamed"))
+
+
+def _member(request: Any, caller: Any) -> dict[str, Any]:
+    headers = getattr(request, "headers", None)
+    # Version 3 wraps the headers of a queued request in an object with no `get`.
+    traceparent = headers.get("traceparent") if hasattr(headers, "get") else None  # type: ignore[union-attr]
+    texts = {"session": getattr(caller, "session_hash", None), "user": getattr(caller, "username", None)}
+    member: dict[str, Any] = {key: None if text is None else str(text)[:1024] for key, text in texts.items()}
+    return {**member, "traceparent": traceparent, "queued_at": getattr(caller, "_gpuspan_queued_at", None)}
+
+
+def _event_member(event: Any) -> dict[str, Any]:
+    return _member(event.websocket if hasattr(event, "websocket") else event.request, event)
+
+
+def _event_name(queue: Any, event: Any) -> str:
+    return _name(None, event.fn) if hasattr(event, "fn") else _name(queue.server_app.get_blocks(), event.fn_index)
+
+
+def _report_queued(queue: Any, event: Any, refused: bool) -> None:
+    probe.send("queued", member=_event_member(event), name=_event_name(queue, event), event=event._id, refused=refused)
+
+
+def patch_queueing(queueing: Any) -> None:
+    init, push, process = queueing.Event.__init__, queueing.Queue.push, queueing.Queue.process_events
+    is_version_3 = not inspect.iscoroutinefunction(push)
+
+    @functools.wraps(init)
+    def event_init(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        self._gpuspan_queued_at = time.monotonic_ns()
+        if not is_version_3:
+            _safely(lambda: _report_queued(None, self, refused=False))
+
+    @functools.wraps(push)
+    def push_event(self: Any, event: Any) -> Any:
+        rank = push(self, event)
+        _safely(lambda: _report_queued(self, event, refused=rank is None))
+        return rank
+
+    @functools.wraps(process)
+    async def process_events(self: Any, events: list[Any], *args: Any, **kwargs: Any) -> Any:
+        alive = [event for event in events if getattr(event, "alive", True)]
+        work = alive and _safely(lambda: Work(_event_name(self, alive[0]), "queued", list(map(_event_member, alive))))
+        if not work:
+            return await process(self, events, *args, **kwargs)
+        with work.as_current():
+            return await Bound(process(self, events, *args, **kwargs))
+
+    queueing.Event.__init__ = event_init
+    queueing.Queue.process_events = process_events
+    if is_version_3:
+        queueing.Queue.push = push_event
+
+
+def _direct_work(arguments: dict[str, Any]) -> Work:
+    request = arguments.get("request")
+    request = request[0] if isinstance(request, list) else request
+    function = arguments["block_fn"] if "block_fn" in arguments else arguments["fn_index"]
+    member = _member(request, request)
+    member["session"] = arguments.get("session_hash") or member["session"]
+    return Work(_name(arguments["self"], function), "direct", [member])
+
+
+def patch_blocks(blocks: Any) -> None:
+    original = blocks.Blocks.process_api
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    async def process_api(*args: Any, **kwargs: Any) -> Any:
+        work = current.get()
+        if work is not None and not work.is_over:
+            try:
+                return await original(*args, **kwargs)
+            except BaseException as error:
+                # The queue swallows it further up.
+                work.failed(error)
+                raise
+        work = _safely(lambda: _direct_work(signature.bind(*args, **kwargs).arguments))
+        if work is None:
+            return await original(*args, **kwargs)
+        with work.as_current():
+            return await Bound(original(*args, **kwargs))
+
+    blocks.Blocks.process_api = process_api
+    blocks.Blocks.preprocess_data = _as_phase("preprocess", blocks.Blocks.preprocess_data)
+    blocks.Blocks.postprocess_data = _as_phase("postprocess", blocks.Blocks.postprocess_data)
+
+
+def patch_utils(utils: Any) -> None:
+    original = utils.get_function_with_locals
+
+    @functools.wraps(original)
+    def get_function_with_locals(*args: Any, **kwargs: Any) -> Function:
+        return _as_phase("run", original(*args, **kwargs))
+
+    utils.get_function_with_locals = get_function_with_locals
+
+
+class _NoPhase:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+def _phase(name: str) -> Phase | _NoPhase:
+    work = current.get()
+    return _NoPhase() if work is None or work.is_over else Phase(work, name)
+
+
+def _as_phase(name: str, function: Function) -> Function:
+    """Gradio tells a function's kind by inspection, so the wrapper must be of the same kind.
+    A generator's steps may each run on another thread, and each is a pass through the phase."""
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        with _phase(name):
+            return call(function, *args, **kwargs)
+
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        with _phase(name):
+            return await function(*args, **kwargs)
+
+    # Values go through a list so that no local keeps one alive while the generator is paused.
+    def generator(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        steps = function(*args, **kwargs)
+        try:
+            while True:
+                with _phase(name):
+                    try:
+                        value = [call(next, steps)]
+                    except StopIteration:
+                        return
+                yield value.pop()
+        finally:
+            steps.close()
+
+    async def async_generator(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        steps = function(*args, **kwargs)
+        try:
+            while True:
+                with _phase(name):
+                    try:
+                        value = [await steps.__anext__()]
+                    except StopAsyncIteration:
+                        return
+                yield value.pop()
+        finally:
+            await steps.aclose()
+
+    wrapper: Function = plain
+    if inspect.isasyncgenfunction(function):
+        wrapper = async_generator
+    elif inspect.iscoroutinefunction(function):
+        wrapper = coroutine
+    elif inspect.isgeneratorfunction(function):
+        wrapper = generator
+    return functools.wraps(function)(wrapper)

@@ -1,0 +1,78 @@
+"""Patches modules right after the app imports them."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+
+# Importing typing would slow the start of every Python process.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+_warned: set[str] = set()
+
+
+def warn_once(subject: str, error: BaseException) -> None:
+    if subject not in _warned and sys.stderr is not None:
+        _warned.add(subject)
+        sys.stderr.write(
+            f"gpuspan: warning: the hook cannot follow {subject} ({type(error).__name__}: {error}). "
+            "The app is not affected. Please report its version.\n"
+        )
+
+
+def _apply(patch: str, module: ModuleType) -> None:
+    try:
+        file, function = patch.split(".")
+        getattr(importlib.import_module(f"{__package__}.{file}"), function)(module)
+    except Exception as error:
+        warn_once(module.__name__, error)
+
+
+class _Loader:
+    def __init__(self, loader: Any, patch: str) -> None:
+        self._loader = loader
+        self._patch = patch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _apply(self._patch, module)
+
+
+class _Finder:
+    def __init__(self, patches: dict[str, str]) -> None:
+        self._patches = patches
+        self._finding: set[str] = set()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        # Other import hooks also ask the remaining finders, and so come back here.
+        if name not in self._patches or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        finally:
+            self._finding.discard(name)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader, self._patches[name])  # type: ignore[assignment]
+        return spec
+
+
+def when_imported(patches: dict[str, str]) -> None:
+    loaded = [name for name in patches if name in sys.modules]
+    sys.meta_path.insert(0, _Finder(patches))
+    for name in loaded:
+        _apply(patches[name], sys.modules[name])

@@ -1,0 +1,58 @@
+"""Calls into the probe library, which is loaded at the first job. If it cannot be, they do nothing."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import os
+import time
+from typing import Any
+
+from .patching import warn_once
+
+_USES_EVENTS = bool(os.environ.get("_GPUSPAN_EVENTS"))
+
+
+@functools.cache
+def _load() -> tuple[ctypes.PyDLL, ctypes.CDLL] | None:
+    """Two views of the library. Calls through the first keep the GIL, since they never wait
+    and getting it back can take milliseconds; calls through the second release it."""
+    try:
+        path = os.environ["_GPUSPAN_LIBRARY"]
+        quick, slow = ctypes.PyDLL(path), ctypes.CDLL(path)
+    except (KeyError, OSError) as error:
+        warn_once("jobs without its probe library", error)
+        return None
+    quick.gpuspan_bind.argtypes = [ctypes.c_uint64]
+    quick.gpuspan_send.argtypes = [ctypes.c_char_p]
+    slow.gpuspan_timer_start.restype = ctypes.c_void_p
+    slow.gpuspan_timer_stop.argtypes = [ctypes.c_void_p, ctypes.c_uint64]
+    return quick, slow
+
+
+def bind(tag: int) -> None:
+    if library := _load():
+        library[0].gpuspan_bind(tag)
+
+
+def send(kind: str, **fields: Any) -> None:
+    if library := _load():
+        text = json.dumps({"at": time.monotonic_ns(), kind: fields}, ensure_ascii=False, default=str)
+        library[0].gpuspan_send(text.encode(errors="replace"))
+
+
+def start_timer() -> int | None:
+    library = _load() if _USES_EVENTS else None
+    timer: int | None = library[1].gpuspan_timer_start() if library else None
+    return timer
+
+
+def stop_timer(timer: int | None, tag: int) -> None:
+    if timer and (library := _load()):
+        library[1].gpuspan_timer_stop(timer, tag)
+
+
+def step_aside(aside: bool) -> None:
+    if library := _load():
+        library[1].gpuspan_step_aside(int(aside))

@@ -1,0 +1,82 @@
+//! What the probe sends the sidecar. Both sides compile this file.
+//!
+//! A frame is a little-endian `u32` length and a postcard-encoded [`Message`].
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+/// Raised with any change to [`Message`]. An app may outlive an upgrade of its sidecar.
+pub const VERSION: u32 = 1;
+pub const MAX_FRAME_BYTES: usize = 1 << 20;
+/// The variable that tells the probe where the sidecar listens.
+pub const SOCKET_VARIABLE: &str = "_GPUSPAN_SOCKET";
+
+/// Times are nanoseconds on `CLOCK_MONOTONIC`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Message {
+    /// The first message. It must stay the first variant and keep its fields.
+    Hello {
+        version: u32,
+        pid: u32,
+    },
+    Tracing {
+        at: u64,
+        state: Tracing,
+    },
+    /// Something that the operator should know.
+    Notice(String),
+    /// All that was launched or said before this time has been sent.
+    Watermark {
+        until: u64,
+    },
+    Lost {
+        count: u64,
+    },
+    KernelName {
+        id: u32,
+        mangled: String,
+    },
+    Activity {
+        device: String,
+        kernels: Vec<Operation>,
+        copies: Vec<Operation>,
+    },
+    Timed {
+        tag: u64,
+        elapsed: u64,
+    },
+    /// JSON from the Python hook.
+    Hook(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Tracing {
+    Off,
+    On,
+    Paused,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Operation {
+    pub tag: u64,
+    /// A kernel's name id, or a copy's bytes.
+    pub detail: u64,
+    pub launched: u64,
+    pub start: u64,
+    pub end: u64,
+}
+
+/// Calls `use_path` with a name for `path` that fits the 108 bytes of a socket address.
+pub fn with_socket_path<T>(path: &Path, use_path: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    match (path.parent(), path.file_name()) {
+        (Some(folder), Some(name)) if path.as_os_str().len() > 100 => {
+            let folder = File::open(folder)?;
+            use_path(&Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string()).join(name))
+        }
+        _ => use_path(path),
+    }
+}

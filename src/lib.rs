@@ -1,0 +1,3 @@
+//! GPU timing for Rust services. The sidecar itself is the `gpuspan` command.
+
+pub mod gpu_events;

@@ -1,0 +1,20 @@
+//! The `gpuspan` command.
+//!
+//! Imports point one way: `model`, then the pure `protocol` and `attribution`, then the modules
+//! that do I/O, then `pipeline`, then `cli`.
+
+mod attribution;
+mod bus;
+mod cli;
+mod clock;
+mod device;
+mod export;
+mod instrument;
+mod model;
+mod pipeline;
+mod protocol;
+mod proxy;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

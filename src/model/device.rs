@@ -1,0 +1,53 @@
+//! What a device says of itself. Any figure may be missing.
+
+use serde::{Deserialize, Serialize};
+
+use super::Nanos;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DeviceEvent {
+    Found(DeviceInfo),
+    Read { index: u32, reading: Reading },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct DeviceInfo {
+    pub index: u32,
+    pub uuid: Option<String>,
+    pub name: Option<String>,
+    pub memory_total_bytes: Option<u64>,
+    /// Utilization is updated this often, and describes this much time before the update.
+    pub utilization_window: Nanos,
+    /// Power is a mean over this much time.
+    pub power_window: Nanos,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Reading {
+    pub utilization_percent: Option<u32>,
+    pub memory_used_bytes: Option<u64>,
+    pub power_mw: Option<u32>,
+    pub temperature_c: Option<u32>,
+    pub sm_clock_mhz: Option<u32>,
+    /// Bits as in [`THROTTLE_REASONS`].
+    pub throttle: Option<u64>,
+}
+
+/// Why clocks were held down. The bits are NVML's; being idle (bit 0) is not a reason.
+pub const THROTTLE_REASONS: [(u64, &str); 8] = [
+    (0x2, "application_clocks"),
+    (0x4, "sw_power_cap"),
+    (0x8, "hw_slowdown"),
+    (0x10, "sync_boost"),
+    (0x20, "sw_thermal"),
+    (0x40, "hw_thermal"),
+    (0x80, "hw_power_brake"),
+    (0x100, "display_clocks"),
+];
+
+pub fn throttle_names(bits: u64) -> Vec<String> {
+    let active = THROTTLE_REASONS.iter().filter(|(bit, _)| bits & bit != 0);
+    active.map(|(_, name)| (*name).to_owned()).collect()
+}

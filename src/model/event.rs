@@ -1,0 +1,67 @@
+//! Everything that attribution learns arrives as an [`Event`].
+
+use serde::{Deserialize, Serialize};
+
+use super::{DeviceEvent, Digest, Nanos, ProbeEvent, QueueEvent, Request, Response};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub at: Nanos,
+    pub fact: Fact,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fact {
+    /// The wall clock read this at the event's time.
+    Clock {
+        unix_ns: u64,
+    },
+    /// Time has passed: the only event on which jobs are emitted.
+    Tick,
+    Opened(Box<Request>),
+    Closed(Box<Response>),
+    Queue(QueueEvent),
+    /// Names of a Gradio app's functions by index. Hidden functions have none.
+    Functions {
+        app: Digest,
+        names: Vec<(u32, Option<String>)>,
+    },
+    Device(Box<DeviceEvent>),
+    /// `probe` numbers the connection that the event came on.
+    Probe {
+        probe: u32,
+        event: Box<ProbeEvent>,
+    },
+    /// The app that `run` started is gone.
+    AppExited,
+}
+
+/// How a job ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Ok,
+    Error,
+    Cancelled,
+    Abandoned,
+    Rejected,
+    Crashed,
+}
+
+impl Outcome {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Error => "error",
+            Self::Cancelled => "cancelled",
+            Self::Abandoned => "abandoned",
+            Self::Rejected => "rejected",
+            Self::Crashed => "crashed",
+        }
+    }
+
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::Error | Self::Crashed)
+    }
+}

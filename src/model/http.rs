@@ -1,0 +1,161 @@
+//! What the proxy sees. Secrets are hashed or redacted before they get here.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Digest, Nanos, Outcome, SpanContext, SpanId};
+
+/// The start of an exchange.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub context: SpanContext,
+    pub expect: Expect,
+    pub method: String,
+    pub scheme: String,
+    pub version: String,
+    pub path: String,
+    /// The route's template, when the path is one of Gradio's.
+    pub route: Option<String>,
+    pub query: Option<String>,
+    pub host: Option<String>,
+    pub user_agent: Option<String>,
+    pub client: IpAddr,
+    pub peer: IpAddr,
+    pub peer_port: u16,
+}
+
+/// What a request looks like on arrival; its [`Role`] is known only from the answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Expect {
+    /// The app works on it while it is open.
+    Work,
+    /// As `Work`, and the app may pass it on to its own queue.
+    ToolCall,
+    /// It puts a job in Gradio's queue.
+    Queued,
+    Plumbing,
+}
+
+/// The end of an exchange.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Response {
+    pub id: SpanId,
+    pub status: Option<u16>,
+    pub end: End,
+    pub role: Role,
+    /// When the last byte of the request passed.
+    pub received: Option<Nanos>,
+    pub request_bytes: u64,
+    pub response_bytes: u64,
+    /// Files that an upload stored, or that a call named.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<Digest>,
+}
+
+/// How an exchange ended, and so whose doing it was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum End {
+    Complete,
+    ClientLeft,
+    /// No connection to the app could be made.
+    Unreachable,
+    /// The app broke the connection off.
+    Broken,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    /// A job of its own, by the HTTP conventions.
+    Plain,
+    /// Gradio's machinery, which is traced only when it fails.
+    Plumbing,
+    Upload,
+    Gradio(Call),
+}
+
+/// A call of a Gradio function.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    pub via: Via,
+    pub function: Function,
+    pub session: Option<Digest>,
+    pub answer: Answer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Via {
+    Queue,
+    Call,
+    Run,
+    Mcp,
+}
+
+impl Via {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Queue => "queue",
+            Self::Call => "call",
+            Self::Run => "run",
+            Self::Mcp => "mcp",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Function {
+    Named(String),
+    Indexed { app: Digest, index: u32 },
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    /// Accepted: the result will come on a stream, under this ticket.
+    Ticket(Digest),
+    Result(Verdict),
+    /// The body said nothing that we understand; the status must tell.
+    Unread,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub outcome: Outcome,
+    /// Gradio's own figure for the function, or for a generator's last step.
+    pub function_ns: Option<Nanos>,
+}
+
+/// News of queued jobs. A `channel` is a session, or the ticket of a job that has none.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum QueueEvent {
+    Listening {
+        channel: Digest,
+    },
+    /// The stream ended. `stranded` is the fate of the jobs still waiting on it.
+    HungUp {
+        channel: Digest,
+        stranded: Option<Outcome>,
+    },
+    Started {
+        ticket: Digest,
+    },
+    Finished {
+        ticket: Digest,
+        verdict: Verdict,
+    },
+    Cancelled {
+        ticket: Digest,
+    },
+    /// More input for a streaming job.
+    Fed {
+        ticket: Digest,
+        files: Vec<Digest>,
+    },
+}

@@ -1,0 +1,78 @@
+//! Identifiers. All are written as fixed-width hexadecimal text.
+
+use std::fmt;
+use std::num::ParseIntError;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! hex_id {
+    ($(#[$doc:meta])* $name:ident($int:ty)) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        #[serde(into = "String", try_from = "String")]
+        pub struct $name(pub $int);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{:01$x}", self.0, 2 * size_of::<$int>())
+            }
+        }
+
+        impl From<$name> for String {
+            fn from(id: $name) -> Self {
+                id.to_string()
+            }
+        }
+
+        impl TryFrom<String> for $name {
+            type Error = ParseIntError;
+
+            fn try_from(text: String) -> Result<Self, Self::Error> {
+                <$int>::from_str_radix(&text, 16).map(Self)
+            }
+        }
+    };
+}
+
+hex_id! {
+    /// A W3C trace id.
+    TraceId(u128)
+}
+hex_id! {
+    /// A W3C span id. A job goes by the id of its span.
+    SpanId(u64)
+}
+hex_id! {
+    /// A salted hash that stands in for a secret: a session, an event id, a file's path.
+    Digest(u64)
+}
+
+impl SpanId {
+    /// Another id that is a function of this one, so that a replay gives the same ids.
+    pub fn derive(self, index: u64) -> Self {
+        // SplitMix64.
+        let mut x = self.0.wrapping_add((index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        Self((x ^ (x >> 31)).max(1))
+    }
+}
+
+/// The content of a `traceparent` header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TraceParent {
+    pub trace: TraceId,
+    pub span: SpanId,
+    pub sampled: bool,
+}
+
+/// Where a span sits in its trace.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SpanContext {
+    pub trace: TraceId,
+    pub span: SpanId,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<TraceParent>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tracestate: Option<String>,
+}

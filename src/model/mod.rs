@@ -1,0 +1,23 @@
+//! Plain data: time, ids, the events that go in and the records that come out.
+//!
+//! The serialized form of [`Event`] is the recording format. Add variants and defaulted
+//! fields freely; renaming or removing one needs a new format version and a migration.
+
+pub mod attr;
+mod device;
+mod event;
+mod http;
+mod ids;
+mod probe;
+mod record;
+mod text;
+mod time;
+
+pub use device::*;
+pub use event::*;
+pub use http::*;
+pub use ids::*;
+pub use probe::*;
+pub use record::*;
+pub use text::*;
+pub use time::*;

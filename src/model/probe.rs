@@ -1,0 +1,145 @@
+//! What the probe and the hook report from inside the app.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Digest, Nanos, Outcome, TraceParent, Window};
+
+/// Names a piece of work in the app: one call of a function, for one job or a batch.
+/// Kernels carry the tag of the thread that launched them; 0 is no tag.
+pub type Tag = u64;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ProbeEvent {
+    Connected {
+        pid: u32,
+    },
+    Disconnected,
+    Tracing(Tracing),
+    /// All that was launched or said before this time has been delivered.
+    Watermark {
+        until: Nanos,
+    },
+    /// The probe had to drop records.
+    Lost {
+        count: u64,
+    },
+    KernelName {
+        id: u32,
+        name: String,
+    },
+    Activity(Activity),
+    /// A CUDA event pair around one step of the function.
+    Timed {
+        tag: Tag,
+        elapsed: Nanos,
+    },
+    /// Gradio took a job into its queue, or refused to.
+    Queued {
+        member: Member,
+        name: String,
+        ticket: Option<Digest>,
+        refused: bool,
+    },
+    Began {
+        tag: Tag,
+        name: String,
+        kind: WorkKind,
+        members: Vec<Member>,
+    },
+    Phase {
+        tag: Tag,
+        phase: Phase,
+        window: Window,
+    },
+    Ended {
+        tag: Tag,
+        outcome: Outcome,
+        error_type: Option<String>,
+    },
+}
+
+/// Whether a process's kernels are being recorded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tracing {
+    Off,
+    On,
+    /// The app's own profiler has CUPTI for now.
+    Paused,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WorkKind {
+    /// A Gradio function, taken from the queue.
+    Queued,
+    /// A Gradio function called without the queue; validators and cache look-ups too.
+    Direct,
+}
+
+/// One of the requests that a piece of work serves.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Member {
+    pub traceparent: Option<TraceParent>,
+    pub session: Option<Digest>,
+    pub user: Option<String>,
+    pub queued_at: Option<Nanos>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Preprocess,
+    Run,
+    Postprocess,
+}
+
+impl Phase {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Preprocess => "preprocess",
+            Self::Run => "run",
+            Self::Postprocess => "postprocess",
+        }
+    }
+}
+
+/// Finished kernels and copies of one device, in no particular order.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Activity {
+    /// The device's UUID, as NVML writes it.
+    pub device: String,
+    /// `detail` is the id of the kernel's name.
+    pub kernels: Vec<Operation>,
+    /// `detail` is the number of bytes.
+    pub copies: Vec<Operation>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "Row", into = "Row")]
+pub struct Operation {
+    pub tag: Tag,
+    pub detail: u64,
+    pub launched: Nanos,
+    pub ran: Window,
+}
+
+/// Tag, detail, launch time, delay until the start, duration: recordings are mostly these.
+type Row = (Tag, u64, Nanos, Nanos, Nanos);
+
+impl From<Row> for Operation {
+    fn from((tag, detail, launched, delay, duration): Row) -> Self {
+        let start = launched.saturating_add(delay);
+        Self { tag, detail, launched, ran: Window::new(start, start.saturating_add(duration)) }
+    }
+}
+
+impl From<Operation> for Row {
+    fn from(op: Operation) -> Self {
+        let launched = op.launched.min(op.ran.start);
+        (op.tag, op.detail, launched, op.ran.start - launched, op.ran.len())
+    }
+}

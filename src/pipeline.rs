@@ -1,0 +1,162 @@
+//! The one place that connects sources, attribution and export. It runs on a thread of its own.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use crate::attribution::Engine;
+use crate::bus::Inbox;
+use crate::clock;
+use crate::export::otlp::Otlp;
+use crate::export::{line, recording};
+use crate::model::{Event, Fact, ProbeEvent, Record};
+
+const TICK: Duration = Duration::from_millis(50);
+const HOUSEKEEPING: Duration = Duration::from_secs(1);
+const LOSS_REPORTS: Duration = Duration::from_secs(30);
+/// With the flush below, a shutdown takes under 5 s.
+const SETTLE_PATIENCE: Duration = Duration::from_millis(1200);
+const FLUSH_PATIENCE: Duration = Duration::from_millis(2500);
+
+pub struct Pipeline {
+    pub hook_is_present: Arc<AtomicBool>,
+    stop: Arc<AtomicBool>,
+    thread: JoinHandle<()>,
+}
+
+impl Pipeline {
+    pub fn start(
+        inbox: Inbox,
+        otlp: Option<Otlp>,
+        recorder: Option<recording::Writer>,
+    ) -> std::io::Result<Self> {
+        let (hook_is_present, stop) = (Arc::<AtomicBool>::default(), Arc::<AtomicBool>::default());
+        let worker = Worker {
+            engine: Engine::default(),
+            otlp,
+            recorder,
+            hook_is_present: hook_is_present.clone(),
+            losses: Losses::default(),
+        };
+        let stopping = stop.clone();
+        let thread = std::thread::Builder::new()
+            .name("pipeline".into())
+            .spawn(move || worker.run(&inbox, &stopping))?;
+        Ok(Self { hook_is_present, stop, thread })
+    }
+
+    /// Emits the jobs that are left and flushes.
+    pub fn shut_down(self) {
+        self.stop.store(true, Ordering::Relaxed);
+        let _ = self.thread.join();
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Losses {
+    events: u64,
+    probe_records: u64,
+    spans: u64,
+}
+
+impl Losses {
+    fn report(self) {
+        let Self { events, probe_records, spans } = self;
+        tracing::warn!(
+            "lost so far: {spans} spans in export, {probe_records} records in the probe, {events} events in the sidecar"
+        );
+    }
+}
+
+struct Worker {
+    engine: Engine,
+    otlp: Option<Otlp>,
+    recorder: Option<recording::Writer>,
+    hook_is_present: Arc<AtomicBool>,
+    losses: Losses,
+}
+
+impl Worker {
+    fn run(mut self, inbox: &Inbox, stop: &AtomicBool) {
+        self.handle(clock::anchor());
+        let (mut tidied_at, mut reported) = (Instant::now(), (None::<Instant>, self.losses));
+        while !stop.load(Ordering::Relaxed) {
+            self.tick(inbox);
+            if tidied_at.elapsed() < HOUSEKEEPING {
+                continue;
+            }
+            tidied_at = Instant::now();
+            self.handle(clock::anchor());
+            self.record(recording::Writer::flush);
+            self.losses.events += inbox.take_lost();
+            self.losses.spans = self.otlp.as_ref().map_or(0, Otlp::lost);
+            if self.losses != reported.1 && reported.0.is_none_or(|at| at.elapsed() > LOSS_REPORTS) {
+                self.losses.report();
+                reported = (Some(Instant::now()), self.losses);
+            }
+        }
+
+        let stopped_at = Instant::now();
+        self.tick(inbox);
+        while self.engine.is_settling() && stopped_at.elapsed() < SETTLE_PATIENCE {
+            self.tick(inbox);
+        }
+        self.engine.finish(&mut |record| deliver(&mut self.otlp, &record));
+        if let Some(Err(error)) = self.recorder.take().map(recording::Writer::finish) {
+            tracing::warn!("the recording lacks its end: {error}");
+        }
+        self.losses.events += inbox.take_lost();
+        self.losses.spans = self.otlp.take().map_or(0, |otlp| otlp.shut_down(FLUSH_PATIENCE));
+        if self.losses != reported.1 {
+            self.losses.report();
+        }
+    }
+
+    fn tick(&mut self, inbox: &Inbox) {
+        let due = Instant::now() + TICK;
+        while let Some(left) = due.checked_duration_since(Instant::now()) {
+            inbox.receive(left, |event| self.handle(event));
+        }
+        self.handle(Event { at: clock::now(), fact: Fact::Tick });
+    }
+
+    fn handle(&mut self, event: Event) {
+        self.record(|recorder| recorder.write(&event));
+        if let Fact::Probe { event, .. } = &event.fact {
+            match **event {
+                ProbeEvent::Queued { .. } | ProbeEvent::Began { .. } => {
+                    self.hook_is_present.store(true, Ordering::Relaxed)
+                }
+                ProbeEvent::Disconnected => self.hook_is_present.store(false, Ordering::Relaxed),
+                ProbeEvent::Lost { count } => {
+                    self.losses.probe_records = self.losses.probe_records.saturating_add(count)
+                }
+                _ => {}
+            }
+        }
+        let Self { engine, otlp, .. } = self;
+        if catch_unwind(AssertUnwindSafe(|| engine.handle(event, &mut |record| deliver(otlp, &record))))
+            .is_err()
+        {
+            tracing::error!(
+                "attribution failed, and the jobs in flight are lost. Please report this with a --record file"
+            );
+            engine.abandon_jobs();
+        }
+    }
+
+    fn record(&mut self, write: impl FnOnce(&mut recording::Writer) -> std::io::Result<()>) {
+        if let Some(Err(error)) = self.recorder.as_mut().map(write) {
+            tracing::warn!("recording has stopped: {error}. What it holds so far can be replayed");
+            self.recorder = None;
+        }
+    }
+}
+
+fn deliver(otlp: &mut Option<Otlp>, record: &Record) {
+    if otlp.as_mut().is_none_or(|otlp| otlp.send(record)) {
+        tracing::info!("{}", line::text(record));
+    }
+}

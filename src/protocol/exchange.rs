@@ -1,0 +1,254 @@
+//! Watches one HTTP exchange and says what it was. It only reads: nothing here can change,
+//! hold back or fail the traffic.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use http::request::Parts;
+use http::{HeaderMap, StatusCode};
+use percent_encoding::percent_decode_str;
+
+use super::gradio::Site;
+use super::gradio::bodies::{Asked, ConfigReader, PageSniffer, Said};
+use super::gradio::route::{self, Matched, Route};
+use super::gradio::streams::{Kind, Stream, rpc_ticket};
+use super::json::Scanner;
+use super::request::{self, header};
+use crate::model::{
+    Answer, Call, Digest, End, Fact, Function, MAX_NAME_BYTES, Nanos, QueueEvent, Request, Response, Role,
+    SpanContext, SpanId, Via, clip,
+};
+
+enum Reader {
+    Nothing,
+    Json(Box<Scanner<Said>>),
+    Stream(Box<Stream>),
+    Config(Box<ConfigReader>),
+    Page(PageSniffer),
+}
+
+pub struct Exchange {
+    site: Arc<Site>,
+    id: SpanId,
+    gradio: Option<Matched>,
+    /// The folder of the path: the app's root, should this turn out to be its page.
+    folder: String,
+    is_gradio_page: bool,
+    session_in_query: Option<Digest>,
+    asked: Option<Box<Scanner<Asked>>>,
+    reader: Reader,
+    status: Option<StatusCode>,
+    received: Option<Nanos>,
+    request_bytes: u64,
+    response_bytes: u64,
+}
+
+impl Exchange {
+    pub fn open(site: Arc<Site>, head: &Parts, peer: SocketAddr, context: SpanContext) -> (Self, Request) {
+        let path = head.uri.path();
+        let gradio = route::classify(&head.method, path, &site);
+        let id = context.span;
+        let request = request::describe(head, peer, context, gradio.as_ref());
+        let has_fields = gradio.as_ref().is_some_and(|matched| {
+            use Route::{Call, Cancel, Feed, Join, Mcp, Reset, Run};
+            matches!(matched.route, Join | Call { .. } | Run { .. } | Cancel | Reset | Feed { .. } | Mcp)
+        });
+        let session = gradio.as_ref().and(head.uri.query()).and_then(session_in);
+        let exchange = Self {
+            id,
+            gradio,
+            folder: path.rsplit_once('/').map_or("", |(folder, _)| folder).to_owned(),
+            is_gradio_page: false,
+            session_in_query: session.map(|session| site.salt.digest(&session)),
+            asked: has_fields.then(Box::default),
+            reader: Reader::Nothing,
+            status: None,
+            received: None,
+            request_bytes: 0,
+            response_bytes: 0,
+            site,
+        };
+        (exchange, request)
+    }
+
+    pub fn gradio(&self) -> Option<&Matched> {
+        self.gradio.as_ref()
+    }
+
+    pub fn request_data(&mut self, bytes: &[u8]) {
+        self.request_bytes += bytes.len() as u64;
+        if let Some(asked) = &mut self.asked {
+            asked.feed(bytes);
+        }
+    }
+
+    pub fn request_end(&mut self, now: Nanos) {
+        self.received.get_or_insert(now);
+    }
+
+    pub fn response_head(&mut self, status: StatusCode, headers: &HeaderMap, emit: &mut impl FnMut(Fact)) {
+        self.status = Some(status);
+        let encoded = header(headers, "content-encoding").is_some_and(|encoding| encoding != "identity");
+        if !status.is_success() || encoded {
+            return;
+        }
+        let is = |wanted| header(headers, "content-type").is_some_and(|found| found.starts_with(wanted));
+        let salt = self.site.salt;
+        let mut stream = |kind, channel| {
+            Reader::Stream(Box::new(Stream::open(kind, channel, salt, &mut |event| emit(Fact::Queue(event)))))
+        };
+        let events = is("text/event-stream");
+        self.reader = match self.gradio.as_ref().map(|matched| &matched.route) {
+            Some(Route::SessionStream) if events => stream(Kind::Session, self.session_in_query),
+            Some(Route::CallStream { event }) if events => stream(Kind::Call, Some(salt.digest(event))),
+            Some(Route::Mcp) if events => stream(Kind::McpReply, None),
+            Some(Route::McpStream) if events => stream(Kind::McpSession, None),
+            Some(Route::Config) => Reader::Config(Box::default()),
+            Some(Route::Join | Route::Call { .. } | Route::Run { .. } | Route::Upload | Route::Mcp)
+                if !events =>
+            {
+                Reader::Json(Box::default())
+            }
+            None if is("text/html") => Reader::Page(PageSniffer::default()),
+            _ => Reader::Nothing,
+        };
+    }
+
+    pub fn response_data(&mut self, bytes: &[u8], emit: &mut impl FnMut(Fact)) {
+        self.response_bytes += bytes.len() as u64;
+        match &mut self.reader {
+            Reader::Nothing => {}
+            Reader::Json(scanner) => scanner.feed(bytes),
+            Reader::Config(scanner) => scanner.feed(bytes),
+            Reader::Stream(stream) => stream.feed(bytes, &mut |event| emit(Fact::Queue(event))),
+            Reader::Page(sniffer) => {
+                if sniffer.finds_gradio(bytes) {
+                    self.site.found_app(&self.folder);
+                    self.is_gradio_page = true;
+                    self.reader = Reader::Nothing;
+                }
+            }
+        }
+    }
+
+    pub fn close(mut self, end: End, emit: &mut impl FnMut(Fact)) {
+        let asked = self.asked.take().map(|mut asked| asked.finish()).unwrap_or_default();
+        let (role, files) = match self.gradio.take() {
+            Some(matched) => self.conclude(&matched, asked, end, emit),
+            None if self.is_gradio_page => (Role::Plumbing, Vec::new()),
+            None => (Role::Plain, Vec::new()),
+        };
+        emit(Fact::Closed(Box::new(Response {
+            id: self.id,
+            status: self.status.map(|status| status.as_u16()),
+            end,
+            role,
+            received: self.received,
+            request_bytes: self.request_bytes,
+            response_bytes: self.response_bytes,
+            files,
+        })));
+    }
+
+    /// Decides what an exchange on one of Gradio's paths was, and which files it concerned.
+    fn conclude(
+        &mut self,
+        matched: &Matched,
+        asked: Asked,
+        end: End,
+        emit: &mut impl FnMut(Fact),
+    ) -> (Role, Vec<Digest>) {
+        let salt = self.site.salt;
+        let app = salt.digest(&matched.root);
+        let digests = |paths: &[String]| paths.iter().map(|path| salt.digest(path)).collect::<Vec<_>>();
+        let accepted = self.status.is_some_and(|status| status.is_success());
+        let (mut said, mut reply, mut proven) = (Said::default(), None, false);
+        match &mut self.reader {
+            Reader::Json(scanner) => said = scanner.finish(),
+            Reader::Stream(stream) => {
+                reply = stream.reply;
+                stream.close(end).into_iter().for_each(|event| emit(Fact::Queue(event)));
+            }
+            Reader::Config(scanner) => {
+                if let Some(names) = scanner.finish().functions().filter(|_| end == End::Complete) {
+                    emit(Fact::Functions { app, names });
+                    proven = true;
+                }
+            }
+            Reader::Nothing | Reader::Page(_) => {}
+        }
+
+        let named = |name: &str| Function::Named(clip(name, MAX_NAME_BYTES));
+        let indexed = asked.fn_index.map(|index| Function::Indexed { app, index });
+        let ticket = said.event.as_ref().map(|event| Answer::Ticket(salt.digest(event)));
+        let call = match &matched.route {
+            Route::Join => {
+                proven = ticket.is_some() && indexed.is_some();
+                Some((Via::Queue, indexed.unwrap_or(Function::Unknown), ticket))
+            }
+            Route::Call { name } => {
+                proven = ticket.is_some();
+                Some((Via::Call, named(name), ticket))
+            }
+            Route::Run { name } => {
+                let result = said.direct_result();
+                proven = result.is_some();
+                Some((Via::Run, indexed.unwrap_or_else(|| named(name)), result.map(Answer::Result)))
+            }
+            Route::Mcp if asked.calls_tool => {
+                let later = self.session_in_query.zip(asked.rpc_id.as_ref()).filter(|_| accepted);
+                let later = later.map(|(session, id)| Answer::Ticket(rpc_ticket(&salt, session, id)));
+                let answer = reply.or(said.tool_result()).map(Answer::Result).or(later);
+                Some((Via::Mcp, asked.tool.as_deref().map_or(Function::Unknown, named), answer))
+            }
+            route => {
+                if let Some(event) =
+                    side_effect(route, &asked, |secret| salt.digest(secret)).filter(|_| accepted)
+                {
+                    emit(Fact::Queue(event));
+                }
+                None
+            }
+        };
+        if proven || (matched.certain && accepted) {
+            self.site.found_app(&matched.root);
+        }
+
+        let is_gradio = matched.certain || proven || self.site.has_app(&matched.root);
+        let session = asked.session.as_ref().map(|session| salt.digest(session)).or(self.session_in_query);
+        match (call, &matched.route) {
+            (None, Route::Upload) => {
+                (if is_gradio { Role::Upload } else { Role::Plain }, digests(&said.files))
+            }
+            (_, Route::JoinSocket) => (Role::Plain, Vec::new()),
+            _ if !is_gradio => (Role::Plain, Vec::new()),
+            (None, _) => (Role::Plumbing, Vec::new()),
+            (Some((via, function, answer)), _) => {
+                let call = Call { via, function, session, answer: answer.unwrap_or(Answer::Unread) };
+                (Role::Gradio(call), digests(&asked.files))
+            }
+        }
+    }
+}
+
+/// What a request that is no job itself does to one.
+fn side_effect(route: &Route, asked: &Asked, digest: impl Fn(&str) -> Digest) -> Option<QueueEvent> {
+    match route {
+        Route::Cancel => Some(QueueEvent::Cancelled { ticket: digest(asked.event.as_ref()?) }),
+        // This is how version 3 makes its event ids.
+        Route::Reset => Some(QueueEvent::Cancelled {
+            ticket: digest(&format!("{}_{}", asked.session.as_ref()?, asked.fn_index?)),
+        }),
+        Route::Feed { event } => Some(QueueEvent::Fed {
+            ticket: digest(event),
+            files: asked.files.iter().map(|path| digest(path)).collect(),
+        }),
+        _ => None,
+    }
+}
+
+fn session_in(query: &str) -> Option<String> {
+    let mut pairs = query.split('&').filter_map(|pair| pair.split_once('='));
+    let (_, value) = pairs.find(|(key, _)| matches!(*key, "session_hash" | "session_id"))?;
+    Some(percent_decode_str(&value.replace('+', " ")).decode_utf8_lossy().into_owned())
+}

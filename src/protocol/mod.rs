@@ -1,0 +1,10 @@
+//! Bytes in, events out. No clock and no I/O: time is an argument.
+
+pub mod exchange;
+pub mod gradio;
+mod json;
+pub mod kernel_name;
+pub mod privacy;
+pub mod request;
+mod sse;
+pub mod trace_context;

@@ -1,0 +1,60 @@
+//! What may be kept of a request's head.
+
+use std::net::{IpAddr, SocketAddr};
+
+use http::header::{HOST, USER_AGENT};
+use http::request::Parts;
+use http::{HeaderMap, Version};
+
+use super::gradio::route::Matched;
+use super::privacy::redact_query;
+use super::trace_context;
+use crate::model::{Expect, MAX_NAME_BYTES, MAX_TEXT_BYTES, Request, SpanContext, SpanId, TraceId, clip};
+
+/// The longest `tracestate` that W3C asks to be passed on.
+const MAX_TRACESTATE_BYTES: usize = 512;
+
+pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
+/// Continues the caller's trace, or starts `fresh_trace`.
+pub fn span_context(headers: &HeaderMap, fresh_trace: TraceId, span: SpanId) -> SpanContext {
+    let parent = header(headers, "traceparent").and_then(trace_context::parse);
+    let tracestate = parent.and(header(headers, "tracestate"));
+    SpanContext {
+        trace: parent.map_or(fresh_trace, |parent| parent.trace),
+        span,
+        parent,
+        tracestate: tracestate.filter(|state| state.len() <= MAX_TRACESTATE_BYTES).map(str::to_owned),
+    }
+}
+
+pub fn describe(head: &Parts, peer: SocketAddr, context: SpanContext, gradio: Option<&Matched>) -> Request {
+    let first = |name| header(&head.headers, name).and_then(|list| list.split(',').next()).map(str::trim);
+    let text = |name, limit| header(&head.headers, name).map(|value| clip(value, limit));
+    let peer_address = peer.ip().to_canonical();
+    let template = gradio.map(Matched::template);
+    let hides_path = gradio.is_some_and(|matched| matched.path_is_secret);
+    Request {
+        context,
+        expect: gradio.map_or(Expect::Work, Matched::expect),
+        method: clip(head.method.as_str(), MAX_NAME_BYTES),
+        scheme: match first("x-forwarded-proto") {
+            Some("https" | "wss") => "https",
+            _ => "http",
+        }
+        .to_owned(),
+        version: if head.version == Version::HTTP_10 { "1.0" } else { "1.1" }.to_owned(),
+        path: clip(template.as_deref().filter(|_| hides_path).unwrap_or(head.uri.path()), MAX_TEXT_BYTES),
+        route: template,
+        query: head.uri.query().filter(|query| !query.is_empty()).map(redact_query),
+        host: first("x-forwarded-host").or(first(HOST.as_str())).map(|host| clip(host, 2 * MAX_NAME_BYTES)),
+        user_agent: text(USER_AGENT.as_str(), 2 * MAX_NAME_BYTES),
+        client: first("x-forwarded-for")
+            .and_then(|client| client.parse::<IpAddr>().ok())
+            .unwrap_or(peer_address),
+        peer: peer_address,
+        peer_port: peer.port(),
+    }
+}

@@ -1,0 +1,118 @@
+//! One exchange, from the client's head to the app's last byte.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http_body_util::{Either, Full};
+use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+
+use super::body::{RequestBody, ResponseBody};
+use super::names::Lookup;
+use super::upstream::Failure;
+use super::watch::{Guard, Watch};
+use super::{Proxy, headers};
+use crate::model::{End, Expect, Fact, SpanId, TraceId, TraceParent};
+use crate::protocol::exchange::Exchange;
+use crate::protocol::gradio::route::Route;
+use crate::protocol::{request, trace_context};
+
+type Reply = Response<Either<ResponseBody, Full<Bytes>>>;
+
+pub async fn forward(proxy: Arc<Proxy>, request: Request<Incoming>, peer: SocketAddr) -> Reply {
+    if request.method() == Method::CONNECT {
+        return plain_text(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "gpuspan is a reverse proxy and opens no tunnels.\n".into(),
+        )
+        .map(Either::Right);
+    }
+    let (mut head, body) = request.into_parts();
+    let client_upgrade = head.extensions.remove::<OnUpgrade>();
+    let (fresh_trace, span) = (TraceId(rand::random::<u128>().max(1)), SpanId(rand::random::<u64>().max(1)));
+    let context = request::span_context(&head.headers, fresh_trace, span);
+    let trace = context.trace;
+
+    let (exchange, described) = Exchange::open(proxy.site.clone(), &head, peer, context);
+    // Plumbing has no span that the app's own could nest under.
+    if described.expect != Expect::Plumbing {
+        let ours =
+            trace_context::format(TraceParent { trace, span, sampled: (proxy.sampler)(&described.context) });
+        head.headers
+            .insert("traceparent", HeaderValue::try_from(ours).expect("hexadecimal is a valid header"));
+        if described.context.parent.is_none() {
+            head.headers.remove("tracestate");
+        }
+    }
+    proxy.bus.send(Fact::Opened(Box::new(described)));
+    let is_endless =
+        exchange.gradio().is_some_and(|matched| matches!(matched.route, Route::Idle | Route::McpStream));
+    let lookup = exchange.gradio().and_then(|matched| Lookup::new(matched, &head.headers));
+    let guard = Guard {
+        watch: Watch::new(proxy.clone(), exchange, lookup),
+        _in_flight: (!is_endless).then(|| proxy.in_flight.token()),
+    };
+
+    headers::prepare_request(&mut head, peer.ip(), &proxy.upstream.target);
+    let request = Request::from_parts(head, RequestBody::new(body, guard.watch.clone()));
+    let mut reply = match proxy.upstream.send(request).await {
+        Ok(response) => relay(response, guard, client_upgrade),
+        Err(failure) => bad_gateway(&failure, &guard.watch),
+    };
+    let trace = HeaderValue::try_from(trace.to_string()).expect("hexadecimal is a valid header");
+    reply.headers_mut().entry("x-trace-id").or_insert(trace);
+    reply
+}
+
+fn relay(response: Response<Incoming>, guard: Guard, client_upgrade: Option<OnUpgrade>) -> Reply {
+    let (mut head, body) = response.into_parts();
+    guard.watch.observe(|exchange, mut emit| exchange.response_head(head.status, &head.headers, &mut emit));
+    headers::prepare_response(&mut head);
+    match (client_upgrade, head.extensions.remove::<OnUpgrade>()) {
+        (Some(client), Some(app)) if head.status == StatusCode::SWITCHING_PROTOCOLS => {
+            tokio::spawn(tunnel(client, app, guard));
+            Response::from_parts(head, Either::Right(Full::default()))
+        }
+        _ => Response::from_parts(head, Either::Left(ResponseBody::new(body, guard))),
+    }
+}
+
+async fn tunnel(client: OnUpgrade, app: OnUpgrade, guard: Guard) {
+    let Ok((client, app)) = tokio::try_join!(client, app) else { return };
+    // Peers often reset a WebSocket after its closing handshake, so an error here is no failure.
+    let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(app)).await;
+    guard.watch.end(End::Complete);
+}
+
+/// Clients may be strangers, so the app's address and the system's error are not shown.
+fn bad_gateway(failure: &Failure, watch: &Watch) -> Reply {
+    let (end, text) = match failure {
+        Failure::Unreachable(_) => (
+            End::Unreachable,
+            "The app behind gpuspan is not listening. It may still be loading its model: try again in a moment.\n",
+        ),
+        Failure::Broken(_) => (
+            End::Broken,
+            "The app behind gpuspan closed the connection without a valid answer. Its log may say why.\n",
+        ),
+    };
+    let mut reply = plain_text(StatusCode::BAD_GATEWAY, text.into());
+    if end == End::Unreachable {
+        reply.headers_mut().insert(RETRY_AFTER, HeaderValue::from(2));
+    }
+    watch.observe(|exchange, mut emit| exchange.response_head(reply.status(), reply.headers(), &mut emit));
+    watch.end(end);
+    reply.map(Either::Right)
+}
+
+pub fn plain_text(status: StatusCode, text: Bytes) -> Response<Full<Bytes>> {
+    let mut response = Response::new(Full::new(text));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
+}

@@ -1,0 +1,115 @@
+//! TCP streams that let an early answer, such as a 413, get through while an upload goes on.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::net::TcpStream;
+
+const LINGER: Duration = Duration::from_secs(2);
+
+macro_rules! stream_wrapper {
+    ($wrapper:ty) => {
+        impl AsyncRead for $wrapper {
+            fn poll_read(
+                self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                buffer: &mut ReadBuf<'_>,
+            ) -> Poll<io::Result<()>> {
+                self.get_mut().stream().poll_read(cx, buffer)
+            }
+        }
+
+        impl AsyncWrite for $wrapper {
+            fn poll_write(
+                self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                bytes: &[u8],
+            ) -> Poll<io::Result<usize>> {
+                self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+            }
+
+            fn poll_write_vectored(
+                self: Pin<&mut Self>,
+                cx: &mut Context<'_>,
+                parts: &[IoSlice<'_>],
+            ) -> Poll<io::Result<usize>> {
+                let written = self.get_mut().stream().poll_write_vectored(cx, parts);
+                written.map(|written| Self::judge(written, parts))
+            }
+
+            fn is_write_vectored(&self) -> bool {
+                true
+            }
+
+            fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+                self.get_mut().stream().poll_flush(cx)
+            }
+
+            fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+                self.get_mut().stream().poll_shutdown(cx)
+            }
+        }
+    };
+}
+
+/// To the client. Closing a socket with unread input resets it, which can destroy the answer
+/// on its way; so when dropped, this one reads on for a moment (RFC 9112, section 9.6).
+pub struct Lingering(Option<TcpStream>);
+
+impl Lingering {
+    pub fn new(stream: TcpStream) -> Self {
+        let _ = stream.set_nodelay(true);
+        Self(Some(stream))
+    }
+
+    fn stream(&mut self) -> Pin<&mut TcpStream> {
+        Pin::new(self.0.as_mut().expect("taken only on drop"))
+    }
+
+    fn judge(written: io::Result<usize>, _: &[IoSlice<'_>]) -> io::Result<usize> {
+        written
+    }
+}
+
+impl Drop for Lingering {
+    fn drop(&mut self) {
+        if let (Some(mut stream), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
+            runtime.spawn(async move {
+                let _ = stream.shutdown().await;
+                let _ =
+                    tokio::time::timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+            });
+        }
+    }
+}
+
+stream_wrapper!(Lingering);
+
+/// To the app. If it answers and closes without reading the upload, writing fails before the
+/// answer is read; so such writes are discarded, and reading decides how the exchange ended.
+pub struct Forgiving(TcpStream);
+
+impl Forgiving {
+    pub fn new(stream: TcpStream) -> Self {
+        let _ = stream.set_nodelay(true);
+        Self(stream)
+    }
+
+    fn stream(&mut self) -> Pin<&mut TcpStream> {
+        Pin::new(&mut self.0)
+    }
+
+    fn judge(written: io::Result<usize>, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        written.or_else(|error| match error.kind() {
+            ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => {
+                Ok(parts.iter().map(|part| part.len()).sum())
+            }
+            _ => Err(error),
+        })
+    }
+}
+
+stream_wrapper!(Forgiving);

@@ -1,0 +1,137 @@
+//! Connections to the app.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use http::{Request, Response};
+use http_body::Body as _;
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+
+use super::body::RequestBody;
+use super::sockets::Forgiving;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Servers close idle connections (gunicorn after 2 s, uvicorn after 5), and a POST that meets
+/// that close cannot be sent again.
+const MAX_IDLE: Duration = Duration::from_millis(1500);
+const MAX_IDLE_CONNECTIONS: usize = 256;
+
+/// Where the app listens.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Target {
+    /// Tried in turn; an error is the first one's.
+    pub hosts: Vec<String>,
+    pub port: u16,
+}
+
+impl Target {
+    pub fn authority(&self) -> String {
+        match self.hosts.first().map_or("", String::as_str) {
+            host if host.contains(':') => format!("[{host}]:{}", self.port),
+            host => format!("{host}:{}", self.port),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("{0}")]
+    Unreachable(io::Error),
+    #[error("{0}")]
+    Broken(hyper::Error),
+}
+
+type Sender = SendRequest<RequestBody>;
+
+pub struct Upstream {
+    pub target: Target,
+    /// Oldest first.
+    idle: Arc<Mutex<VecDeque<(Instant, Sender)>>>,
+}
+
+impl Upstream {
+    pub fn new(target: Target) -> Self {
+        Self { target, idle: Arc::default() }
+    }
+
+    /// A request is sent twice only if that is harmless: it never left, or it is safe, has no
+    /// body, and met a reused connection.
+    pub async fn send(&self, mut request: Request<RequestBody>) -> Result<Response<Incoming>, Failure> {
+        if let Some(mut sender) = self.take_idle() {
+            let repeatable = request.method().is_safe() && request.body().is_end_stream();
+            let copy = repeatable.then(|| without_body(&request));
+            match sender.try_send_request(request).await {
+                Ok(response) => {
+                    self.keep(sender);
+                    return Ok(response);
+                }
+                Err(mut failed) => match failed.take_message().or(copy) {
+                    Some(again) => request = again,
+                    None => return Err(Failure::Broken(failed.into_error())),
+                },
+            }
+        }
+        let mut sender = self.connect().await?;
+        let response = sender.send_request(request).await.map_err(Failure::Broken)?;
+        self.keep(sender);
+        Ok(response)
+    }
+
+    async fn connect(&self) -> Result<Sender, Failure> {
+        let stream = tokio::time::timeout(CONNECT_TIMEOUT, self.dial()).await;
+        let stream =
+            stream.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).map_err(Failure::Unreachable)?;
+        let (sender, connection) = http1::Builder::new()
+            .max_buf_size(super::MAX_BUFFER_BYTES)
+            .max_headers(super::MAX_HEADERS)
+            .handshake(TokioIo::new(Forgiving::new(stream)))
+            .await
+            .map_err(Failure::Broken)?;
+        tokio::spawn(connection.with_upgrades());
+        Ok(sender)
+    }
+
+    async fn dial(&self) -> io::Result<TcpStream> {
+        let mut first_error = None;
+        for host in &self.target.hosts {
+            match TcpStream::connect((host.as_str(), self.target.port)).await {
+                Ok(stream) => return Ok(stream),
+                Err(error) => first_error = first_error.or(Some(error)),
+            }
+        }
+        Err(first_error.unwrap_or_else(|| io::ErrorKind::NotFound.into()))
+    }
+
+    fn take_idle(&self) -> Option<Sender> {
+        let mut idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
+        while idle.pop_front_if(|(since, _)| since.elapsed() > MAX_IDLE).is_some() {}
+        std::iter::from_fn(|| idle.pop_back()).map(|(_, sender)| sender).find(Sender::is_ready)
+    }
+
+    /// Returns the connection to the pool once its exchange is over.
+    fn keep(&self, mut sender: Sender) {
+        let idle = self.idle.clone();
+        tokio::spawn(async move {
+            if sender.ready().await.is_ok() {
+                let mut idle = idle.lock().unwrap_or_else(PoisonError::into_inner);
+                if idle.len() == MAX_IDLE_CONNECTIONS {
+                    idle.pop_front();
+                }
+                idle.push_back((Instant::now(), sender));
+            }
+        });
+    }
+}
+
+fn without_body(request: &Request<RequestBody>) -> Request<RequestBody> {
+    let mut copy = Request::new(RequestBody::empty());
+    *copy.method_mut() = request.method().clone();
+    *copy.uri_mut() = request.uri().clone();
+    *copy.headers_mut() = request.headers().clone();
+    copy
+}
