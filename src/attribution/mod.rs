@@ -34,7 +34,8 @@ use crate::model::{
 /// Beyond this many open jobs and exchanges, the oldest are emitted as they are.
 const MAX_OPEN_JOBS: usize = 50_000;
 const MAX_FUNCTION_NAMES: usize = 50_000;
-/// Events from different threads are not quite in time order.
+/// Events from different threads are not quite in time order, and a launch begins a little
+/// before its record takes a place in a buffer.
 const REORDERING: Nanos = 100 * MILLISECOND;
 /// How long a job waits for the app's config to name its function.
 const NAME_DEADLINE: Nanos = 3 * SECOND;
@@ -141,7 +142,7 @@ impl Engine {
 
     fn tick(&mut self, now: Nanos, emit: &mut impl FnMut(Record)) {
         let reported = if self.timeline.is_full() { now } else { self.probes.watermark(now) };
-        self.charge_until(reported.min(now.saturating_sub(REORDERING)));
+        self.charge_until(reported.saturating_sub(REORDERING));
         let settled = self.timeline.swept_until().min(self.devices.settled_until(now));
         let open = || self.jobs.open.iter();
         let mut due: Vec<_> = open()

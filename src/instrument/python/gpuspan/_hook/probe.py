@@ -36,7 +36,7 @@ def bind(tag: int) -> None:
         library[0].gpuspan_bind(tag)
 
 
-def send(kind: str, **fields: Any) -> None:
+def send(kind: str, /, **fields: Any) -> None:
     if library := _load():
         text = json.dumps({"at": time.monotonic_ns(), kind: fields}, ensure_ascii=False, default=str)
         library[0].gpuspan_send(text.encode(errors="replace"))

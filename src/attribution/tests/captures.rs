@@ -1,0 +1,138 @@
+//! Real traffic of Gradio 4 to 6, read from the wire alone.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use http::{HeaderMap, HeaderName, Request, StatusCode};
+
+use super::Harness;
+use crate::model::{End, Fact, MILLISECOND, Nanos, Record, SECOND, SpanId, TraceId, attr};
+use crate::protocol::exchange::Exchange;
+use crate::protocol::gradio::Site;
+use crate::protocol::privacy::Salt;
+use crate::protocol::request;
+
+/// An exchange, and whether its response has a known length.
+type Connections = HashMap<String, (Exchange, bool)>;
+
+fn headers(text: &str) -> HeaderMap {
+    let pairs = text.split("; ").filter_map(|pair| pair.split_once(": "));
+    pairs.map(|(name, value)| (name.parse::<HeaderName>().unwrap(), value.parse().unwrap())).collect()
+}
+
+/// Bodies pass in pieces of 7 bytes, so that every kind of token is split somewhere.
+fn play_line(line: &str, number: u64, at: Nanos, site: &Arc<Site>, open: &mut Connections) -> Vec<Fact> {
+    let [connection, direction, kind, rest] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
+    let (start, head) = rest.split_once("  ").unwrap_or((rest, ""));
+    let words: Vec<_> = start.split(' ').collect();
+    let mut facts = Vec::new();
+    let mut emit = |fact| facts.push(fact);
+    if (direction, kind) == (">", "head") {
+        let (mut parts, ()) = Request::builder().method(words[0]).uri(words[1]).body(()).unwrap().into_parts();
+        parts.headers = headers(head);
+        let context = request::span_context(&parts.headers, TraceId(number.into()), SpanId(number << 32));
+        let (exchange, described) = Exchange::open(site.clone(), &parts, ([127, 0, 0, 1], 1).into(), context);
+        open.insert(connection.to_owned(), (exchange, false));
+        return vec![Fact::Opened(Box::new(described))];
+    }
+    let Some((exchange, has_length)) = open.get_mut(connection) else { return facts };
+    let end = match (direction, kind) {
+        (">", "body") => {
+            rest.as_bytes().chunks(7).for_each(|piece| exchange.request_data(piece));
+            exchange.request_end(at);
+            None
+        }
+        ("<", "head") => {
+            *has_length = head.contains("content-length");
+            exchange.response_head(StatusCode::from_bytes(words[1].as_bytes()).unwrap(), &headers(head), &mut emit);
+            None
+        }
+        ("<", "body" | "chunk") => {
+            let bytes = rest.replace("\\r", "\r").replace("\\n", "\n");
+            bytes.as_bytes().chunks(7).for_each(|piece| exchange.response_data(piece, &mut emit));
+            has_length.then_some(End::Complete)
+        }
+        ("<", "end") => Some(End::Complete),
+        (">", "eof") => Some(End::ClientLeft),
+        ("<", "eof") => Some(End::Broken),
+        _ => None,
+    };
+    if let Some(end) = end {
+        open.remove(connection).unwrap().0.close(end, &mut emit);
+    }
+    facts
+}
+
+fn play(name: &str, root: &str) -> Vec<Record> {
+    let path = format!("{}/tests/fixtures/gradio-wire/{name}.txt", env!("CARGO_MANIFEST_DIR"));
+    let site = Arc::new(Site::new(Salt([0; 16])));
+    // The captures leave out the page and the config, which would have shown this.
+    site.found_app(root);
+    let (mut harness, mut open) = (Harness::default(), Connections::new());
+    for (line, number) in std::fs::read_to_string(path).unwrap().lines().skip(1).zip(1..) {
+        let (ms, line) = line.trim_start().split_once(' ').unwrap();
+        let at = (ms.parse::<f64>().unwrap() * MILLISECOND as f64) as Nanos;
+        play_line(line, number, at, &site, &mut open).into_iter().for_each(|fact| harness.handle(at, fact));
+    }
+    harness.run_until(700 * SECOND);
+    harness.records.sort_by_key(|record| record.context.span);
+    harness.records
+}
+
+fn outcomes(records: &[Record]) -> String {
+    let each = records.iter().map(|record| record.span.attributes.text(attr::OUTCOME).unwrap_or("?"));
+    each.collect::<Vec<_>>().join(" ")
+}
+
+fn child_ms(record: &Record, name: &str) -> Option<u64> {
+    record.span.children.iter().find(|child| child.name == name).map(|child| child.window.len() / MILLISECOND)
+}
+
+#[test]
+fn every_ending() {
+    let mut wrong = Vec::new();
+    for (versions, scenario, expected) in [
+        ("456", "-client_upload", "ok"),
+        ("456", "-client_oom", "error error"),
+        ("456", "-client_cancel", "cancelled cancelled cancelled"),
+        ("456", "-cancel_running", "cancelled ok"),
+        ("456", "-direct_run", "ok error ok"),
+        ("456", "-disconnect", "abandoned abandoned ok"),
+        ("456", "-late_listener", "ok"),
+        ("45", "-curl_call", "ok ok error error ok"),
+        ("6", "-curl_call", "ok ok error error ok ok"),
+        ("56", "-mcp", "ok error"),
+        ("6", "-cache_validator", "rejected ok ok ok"),
+        ("6", "opt-race_cached", "ok ok ok"),
+        ("6", "px-app_killed", "crashed"),
+        ("4", "opt-queue_full", "ok rejected rejected"),
+    ] {
+        for name in versions.chars().map(|version| format!("v{version}{scenario}")) {
+            let found = outcomes(&play(&name, ""));
+            wrong.extend((found != expected).then(|| format!("{name}: {found}")));
+        }
+    }
+    assert_eq!(wrong, [""; 0]);
+    assert_eq!(outcomes(&play("v4mount-mounted", "/stt")), "ok");
+}
+
+#[test]
+fn a_late_listener_does_not_turn_run_time_into_queue_time() {
+    // The function took 1,002 ms, and its start was heard 655 ms before its end.
+    let job = &play("v6-client_upload", "")[0];
+    assert_eq!(["upload", "queue", "run"].map(|name| child_ms(job, name)), [Some(73), Some(74), Some(1001)]);
+}
+
+#[test]
+fn a_cached_result_has_no_queue_and_no_run() {
+    assert_eq!(play("v6opt-race_cached", "")[2].span.children, []);
+}
+
+#[test]
+fn microphone_streams() {
+    for (version, jobs) in [(4, 10), (5, 2), (6, 2)] {
+        let records = play(&format!("v{version}-browser_mic_stream"), "");
+        assert_eq!(outcomes(&records), vec!["ok"; jobs].join(" "), "version {version}");
+        assert!(records.iter().all(|job| child_ms(job, "upload").is_some()), "version {version}");
+    }
+}

@@ -1,0 +1,75 @@
+"""Kernels of known length, through the CUDA driver alone: the same code runs on a GPU and on the double."""
+
+import ctypes
+import functools
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+from pathlib import Path
+
+SPIN, SPIN_NAME = b"_ZN5tests4spinILi1EEEvm", "tests::spin<1>"
+
+
+def check(status):
+    if status != 0:
+        raise RuntimeError(f"CUDA error {status}")
+
+
+@functools.cache
+def _driver():
+    cuda = ctypes.CDLL("libcuda.so.1")
+    check(cuda.cuInit(0))
+    return cuda
+
+
+@functools.cache
+def _load(ordinal):
+    cuda, context, module, function = _driver(), c_void_p(), c_void_p(), c_void_p()
+    check(cuda.cuDevicePrimaryCtxRetain(byref(context), ordinal))
+    check(cuda.cuCtxSetCurrent(context))
+    check(cuda.cuModuleLoadData(byref(module), Path(__file__).with_name("spin.ptx").read_bytes()))
+    check(cuda.cuModuleGetFunction(byref(function), module, SPIN))
+    return context, function
+
+
+def use(ordinal=0):
+    check(_driver().cuCtxSetCurrent(_load(ordinal)[0]))
+    return _driver()
+
+
+def launch(ms, stream=None, ordinal=0):
+    nanos = c_uint64(round(ms * 1e6))
+    arguments = (c_void_p * 1)(ctypes.addressof(nanos))
+    check(use(ordinal).cuLaunchKernel(_load(ordinal)[1], 1, 1, 1, 1, 1, 1, 0, stream, arguments, None))
+
+
+def spin(count, ms, ordinal=0):
+    """Runs that many kernels of that length on the default stream, and waits for them."""
+    for _ in range(count):
+        launch(ms, ordinal=ordinal)
+    check(use(ordinal).cuStreamSynchronize(None))
+
+
+def new_stream():
+    stream = c_void_p()
+    check(use().cuStreamCreate(byref(stream), 1))
+    return stream
+
+
+def spin_in_graph(count, ms, replays, while_capturing=lambda: None):
+    cuda, stream, graph, executable = use(), new_stream(), c_void_p(), c_void_p()
+    # Mode 0 is the strictest: a careless call on any thread invalidates the capture.
+    check(cuda.cuStreamBeginCapture_v2(stream, 0))
+    for _ in range(count):
+        launch(ms, stream)
+    while_capturing()
+    check(cuda.cuStreamEndCapture(stream, byref(graph)))
+    check(cuda.cuGraphInstantiateWithFlags(byref(executable), graph, c_uint64(0)))
+    for _ in range(replays):
+        check(cuda.cuGraphLaunch(executable, stream))
+    check(cuda.cuStreamSynchronize(stream))
+
+
+def copy_to_device(size):
+    cuda, address = use(), c_uint64()
+    check(cuda.cuMemAlloc_v2(byref(address), c_size_t(size)))
+    check(cuda.cuMemcpyHtoD_v2(address, bytes(size), c_size_t(size)))
+    check(cuda.cuMemFree_v2(address))

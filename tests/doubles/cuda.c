@@ -1,0 +1,135 @@
+/* A double of libcuda: two devices that each run one operation at a time, in real time.
+ * A kernel's first argument is its length in nanoseconds. */
+#define _GNU_SOURCE
+#include "device.h"
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { OK = 0, NOT_INITIALIZED = 3, NO_CONTEXT = 201, NOT_READY = 600, DEVICES = 2, GRAPH_NODES = 1024 };
+
+struct context { int device, retained; uint64_t free_at; };
+struct graph { int size; struct operation nodes[GRAPH_NODES]; };
+struct stream { struct graph *capture; };
+
+void (*double_on_call)(uint32_t, uint32_t);
+void (*double_on_operation)(const struct operation *, uint32_t);
+
+static struct context contexts[DEVICES] = {{.device = 0}, {.device = 1}};
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static atomic_uint correlations;
+static int initialized;
+static __thread struct context *current, *pushed;
+
+uint64_t double_now(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
+
+static uint32_t call(uint32_t callback_id) {
+    uint32_t correlation = ++correlations;
+    if (double_on_call) double_on_call(callback_id, correlation);
+    return correlation;
+}
+
+static void run(struct operation operation, uint32_t correlation) {
+    pthread_mutex_lock(&lock);
+    uint64_t now = double_now(), length = operation.end;
+    operation.start = current->free_at > now ? current->free_at : now;
+    current->free_at = operation.end = operation.start + length;
+    operation.device = current->device;
+    pthread_mutex_unlock(&lock);
+    if (double_on_operation) double_on_operation(&operation, correlation);
+}
+
+static int sleep_until(uint64_t time) {
+    struct timespec until = {time / 1000000000, time % 1000000000};
+    while (clock_nanosleep(CLOCK_REALTIME, TIMER_ABSTIME, &until, NULL)) {}
+    return OK;
+}
+
+int cuInit(unsigned flags) {
+    const char *injection = getenv("CUDA_INJECTION64_PATH");
+    if (!initialized && injection) {
+        int (*initialize)(void) = dlsym(dlopen(injection, RTLD_NOW), "InitializeInjection");
+        if (!initialize || initialize() != 1) return 999;
+    }
+    initialized = 1;
+    return OK;
+}
+
+int cuDeviceGetCount(int *count) { *count = DEVICES; return initialized ? OK : NOT_INITIALIZED; }
+int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return OK; }
+int cuDeviceGetAttribute(int *value, int attribute, int device) { *value = 0; return OK; }
+int cuDeviceGetUuid(unsigned char *uuid, int device) {
+    const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+    memset(uuid, 0xa0 + (visible ? atoi(visible + 2 * device) : device), 16);
+    return OK;
+}
+int cuDevicePrimaryCtxRetain(struct context **context, int device) {
+    *context = &contexts[device];
+    __sync_fetch_and_add(&contexts[device].retained, 1);
+    return OK;
+}
+int cuDevicePrimaryCtxRelease_v2(int device) { __sync_fetch_and_sub(&contexts[device].retained, 1); return OK; }
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { *active = contexts[device].retained > 0; return OK; }
+int cuCtxGetCurrent(struct context **context) { *context = current; return initialized ? OK : NOT_INITIALIZED; }
+int cuCtxSetCurrent(struct context *context) { current = context; return OK; }
+int cuCtxPushCurrent_v2(struct context *context) { pushed = current; current = context; return OK; }
+int cuCtxPopCurrent_v2(struct context **context) { *context = current; current = pushed; return OK; }
+int cuCtxGetId(struct context *context, uint64_t *id) { *id = context->device + 1; return OK; }
+int cuCtxSynchronize(void) { return sleep_until(current->free_at); }
+int cuThreadExchangeStreamCaptureMode(int *mode) { return OK; }
+
+int cuModuleLoadData(void **module, const void *image) { *module = &lock; return OK; }
+int cuModuleUnload(void *module) { return OK; }
+int cuModuleGetFunction(char **function, void *module, const char *name) { *function = strdup(name); return OK; }
+
+int cuStreamCreate(struct stream **stream, unsigned flags) { *stream = calloc(1, sizeof **stream); return OK; }
+int cuStreamDestroy_v2(struct stream *stream) { free(stream); return OK; }
+int cuStreamSynchronize(struct stream *stream) { return cuCtxSynchronize(); }
+int cuStreamIsCapturing(struct stream *stream, int *status) { *status = stream && stream->capture; return OK; }
+int cuStreamBeginCapture_v2(struct stream *stream, int mode) { stream->capture = calloc(1, sizeof(struct graph)); return OK; }
+int cuStreamEndCapture(struct stream *stream, struct graph **graph) { *graph = stream->capture; stream->capture = NULL; return OK; }
+int cuGraphInstantiateWithFlags(struct graph **executable, struct graph *graph, uint64_t flags) { *executable = graph; return OK; }
+
+int cuLaunchKernel(const char *name, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
+                   unsigned shared, struct stream *stream, void **arguments, void **extra) {
+    if (!current) return NO_CONTEXT;
+    uint32_t correlation = call(307);
+    struct operation kernel = {.name = name, .end = *(uint64_t *)arguments[0]};
+    if (stream && stream->capture) stream->capture->nodes[stream->capture->size++] = kernel;
+    else run(kernel, correlation);
+    return OK;
+}
+
+int cuGraphLaunch(struct graph *graph, struct stream *stream) {
+    uint32_t correlation = call(514);
+    for (int node = 0; node < graph->size; node++) run(graph->nodes[node], correlation);
+    return OK;
+}
+
+int cuMemAlloc_v2(uint64_t *address, size_t bytes) { *address = 4096; return OK; }
+int cuMemFree_v2(uint64_t address) { return OK; }
+int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t bytes) {
+    run((struct operation){.bytes = bytes, .end = 1000 + bytes / 10}, call(276));
+    return cuCtxSynchronize();
+}
+
+int cuEventCreate(uint64_t **event, unsigned flags) { *event = calloc(1, sizeof **event); return current ? OK : NO_CONTEXT; }
+int cuEventDestroy_v2(uint64_t *event) { free(event); return OK; }
+int cuEventRecord(uint64_t *event, struct stream *stream) {
+    if (!current) return NO_CONTEXT;
+    /* The real driver would add a node to the app's graph. */
+    if (stream && stream->capture) abort();
+    uint64_t now = double_now();
+    *event = current->free_at > now ? current->free_at : now;
+    return OK;
+}
+int cuEventQuery(uint64_t *event) { return *event <= double_now() ? OK : NOT_READY; }
+int cuEventSynchronize(uint64_t *event) { return sleep_until(*event); }
+int cuEventElapsedTime(float *ms, uint64_t *start, uint64_t *end) { *ms = (*end - *start) / 1e6; return cuEventQuery(end); }

@@ -1,0 +1,14 @@
+/* What the doubles of the driver and of CUPTI share. */
+#pragma once
+#include <stdint.h>
+
+/* Times are on CLOCK_REALTIME, as CUPTI's are by default. */
+struct operation {
+    const char *name; /* NULL for a copy. */
+    uint64_t bytes, start, end;
+    uint32_t device;
+};
+
+extern void (*double_on_call)(uint32_t callback_id, uint32_t correlation);
+extern void (*double_on_operation)(const struct operation *, uint32_t correlation);
+uint64_t double_now(void);

@@ -1,0 +1,49 @@
+"""Builds the doubles of NVIDIA's libraries."""
+
+import subprocess
+
+from . import TESTS
+
+CUPTI_VERSIONS = {"12": 26, "13": 130_001, "14": 140_000}
+
+
+class Doubles:
+    def __init__(self, folder):
+        self._folder = folder
+        self._compile("cuda.c", "driver/libcuda.so.1")
+        # cudarc asks for this name first.
+        (folder / "driver/libcuda.so").symlink_to("libcuda.so.1")
+        self._compile("nvml.c", "nvml/libnvidia-ml.so.1")
+        for major, version in CUPTI_VERSIONS.items():
+            name = f"cupti{major}/libcupti.so.{major}"
+            self._compile("cupti.c", name, f"-DVERSION={version}", folder / "driver/libcuda.so.1")
+
+    def _compile(self, source, name, *options):
+        library = self._folder / name
+        library.parent.mkdir(exist_ok=True)
+        flags = ["-shared", "-fPIC", "-O1", "-Wall", "-Werror", f"-Wl,-soname,{library.name}"]
+        subprocess.run(["cc", *flags, "-o", library, TESTS / "doubles" / source, *options, "-ldl"], check=True)
+
+    def environment(self, nvml, cupti="13"):
+        folders = ["driver", "nvml", f"cupti{cupti}"]
+        environment = {"LD_LIBRARY_PATH": ":".join(str(self._folder / name) for name in folders), "DOUBLE_NVML": nvml.path}
+        if cupti not in ("12", "13"):
+            environment["GPUSPAN_CUPTI"] = self._folder / f"cupti{cupti}/libcupti.so.{cupti}"
+        return environment
+
+
+class Nvml:
+    """The state file of the NVML double."""
+
+    IDLE = {"utilization": 0, "memory": 1 << 30, "power": 70_000, "temperature": 40, "clock": 1900, "throttle": 1}  # noqa: RUF012
+
+    def __init__(self, folder, *devices):
+        self.path = folder / "nvml"
+        self.set(*(devices or [self.IDLE]))
+
+    def set(self, *devices, error=None):
+        lines = [f"devices {len(devices)}", *([f"error {error}"] if error else [])]
+        lines += [f"{index}.{key} {value}" for index, device in enumerate(devices) for key, value in device.items()]
+        draft = self.path.with_suffix(".draft")
+        draft.write_text("\n".join(lines))
+        draft.replace(self.path)

@@ -1,0 +1,141 @@
+"""The probe against kernels of known length. Each test runs on the doubles and, with `-m gpu`, on a real GPU."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import app_command
+from support.doubles import Nvml
+from support.gradio import Session
+from support.processes import Rig
+
+REAL = pytest.param("real", marks=pytest.mark.gpu)
+
+
+def serve(rig, doubles, gpu, options=(), **environment):
+    if gpu == "real":
+        environment["GPUSPAN_CUPTI"] = os.environ.get("TEST_CUPTI")
+    else:
+        environment |= doubles.environment(Nvml(rig.folder, Nvml.IDLE, Nvml.IDLE), cupti=gpu)
+    sidecar = rig.serve(lambda port: app_command("gpu_app.py", port), options=options, **environment)
+    sidecar.wait_for("Running on")
+    return sidecar
+
+
+@pytest.fixture(scope="module", params=["12", "13", REAL])
+def app(request, doubles):
+    with Rig() as rig:
+        yield serve(rig, doubles, request.param)
+
+
+def run(app, name, *data):
+    trace, _ = Session(app.url).call(name, *data)
+    return app.sink.take(trace=trace)
+
+
+def at_once(app, orders):
+    with ThreadPoolExecutor(len(orders)) as users:
+        return list(users.map(lambda order: run(app, *order), orders))
+
+
+def assert_exact(job, count, ms):
+    print(f"{job.name}: {job['gpu.time_ms']:.3f} ms for {count * ms} ms ({job['gpu.time_ms'] / (count * ms) - 1:+.3%})")
+    assert (job["gpu.time.method"], job["gpu.kernel.count"]) == ("kernels", count)
+    assert job["gpu.time_ms"] == pytest.approx(count * ms, rel=0.01)
+    assert "gpuspan.incomplete" not in job
+
+
+def test_four_users_each_get_their_own_kernel_time(app):
+    orders = [("plain", 100, 5), ("plain", 10, 30), ("steps", 30, 4), ("awaiting", 40, 3)]
+    for _ in range(2):
+        jobs = at_once(app, orders)
+        for job, (_, count, ms) in zip(jobs, orders):
+            assert_exact(job, count, ms)
+        assert max(job["gpu.concurrent_requests"] for job in jobs) >= 2
+
+
+def test_children_show_busy_periods_and_kernels_by_name(app):
+    job = run(app, "steps", 3, 20)
+    kernel = job.child("kernel spin")
+    assert (kernel["gpu.kernel.name"], kernel["gpu.kernel.count"]) == ("tests::spin<1>", 3)
+    periods = [child for child in job.children if child.name == "gpu busy"]
+    assert sum(period["gpu.busy_ms"] for period in periods) == pytest.approx(job["gpu.time_ms"])
+    # A tenth of a millisecond is allowed for the GPU's clock against the host's.
+    assert all(job.child("run").start - 1e5 <= period.start < period.end <= job.child("run").end + 1e5 for period in periods)
+    assert job["gpu.device.uuid"].startswith("GPU-")
+
+
+def test_graph_replays_are_tagged_and_the_capture_is_left_alone(app):
+    # The other user's events are recorded and queried while the capture is open.
+    graph, idle = at_once(app, [("graph", 40, 3), ("idle", 0, 100)])
+    assert_exact(graph, 40, 3)
+    assert (idle["gpu.time_ms"], idle["gpu.kernel.count"]) == (0, 0)
+
+
+def test_copies_are_counted_apart(app):
+    job = run(app, "copy", 8_000_000, 0)
+    assert (job["gpu.copy.bytes"], job["gpu.time_ms"]) == (8_000_000, 0)
+    assert 0 < job["gpu.copy.time_ms"] < job.ms
+
+
+def test_a_hundred_thousand_kernels_make_a_small_trace(app):
+    job = run(app, "plain", 100_000, 0.002)
+    assert job["gpu.kernel.count"] == 100_000
+    assert "gpuspan.incomplete" not in job
+    assert len([span for span in app.sink.spans if span.trace == job.trace]) < 100
+
+
+def test_the_run_phase_is_timed_with_events_too(app):
+    phase = run(app, "plain", 5, 40).child("run")
+    assert 199 <= phase["gpu.time.events_ms"] <= phase.ms + 1
+
+
+def test_work_that_outlives_a_cancel_stays_on_its_job(app):
+    session = Session(app.url)
+    joined = session.join("plain", 10, 100)
+    with session.listen() as until:
+        until("process_starts")
+        run(app, "idle", 0, 1)
+        session.cancel("plain", joined)
+    job = app.sink.take(trace=joined.headers["x-trace-id"])
+    assert job.outcome in ("cancelled", "ok")
+    assert_exact(job, 10, 100)
+
+
+@pytest.mark.parametrize("gpu", ["13", REAL])
+def test_timing_by_events_is_labelled_and_an_upper_bound(rig, doubles, gpu):
+    job = run(serve(rig, doubles, gpu, ["--timing", "events"]), "plain", 5, 40)
+    print(f"events: {job['gpu.time_ms']:.3f} ms for 200 ms")
+    assert job["gpu.time.method"] == "events"
+    assert 199 <= job["gpu.time_ms"] <= job.child("run").ms + 1
+    assert "gpu.kernel.count" not in job
+
+
+@pytest.mark.parametrize(("gpu", "truth"), [("13", 0), pytest.param("real", 2000, marks=pytest.mark.gpu)])
+def test_timing_off_leaves_the_estimate(rig, doubles, gpu, truth):
+    """The NVML double reads idle whatever runs."""
+    job = run(serve(rig, doubles, gpu, ["--timing", "off"]), "plain", 50, 40)
+    print(f"estimate: {job['gpu.time_ms']:.1f} ms for {truth} ms")
+    assert (job["gpu.time.method"], job["gpu.time_ms"]) == ("estimate", pytest.approx(truth, rel=0.15))
+
+
+@pytest.mark.parametrize(
+    ("cupti", "environment", "warning"),
+    [
+        ("missing", {}, "CUPTI was not found"),
+        ("14", {}, "API version is 140000"),
+        ("13", {"DOUBLE_CUPTI_IS_TAKEN": 1}, "another tool"),
+    ],
+)
+def test_without_cupti_it_says_why_and_uses_events(rig, doubles, cupti, environment, warning):
+    app = serve(rig, doubles, cupti, **environment)
+    assert run(app, "plain", 2, 20)["gpu.time.method"] == "events"
+    assert app.output.count(warning) == 1
+
+
+def test_devices_are_matched_by_uuid_not_by_ordinal(rig, doubles):
+    app = serve(rig, doubles, "13", CUDA_VISIBLE_DEVICES="1,0")
+    first, second = run(app, "plain", 2, 100), run(app, "second_device", 2, 100)
+    assert (first["gpu.device.index"], second["gpu.device.index"]) == (1, 0)
+    assert first.child("gpu 1")["gpu.busy_ms"] == pytest.approx(200, rel=0.001)
+    assert "gpu.busy_ms" not in first.child("gpu 0")
