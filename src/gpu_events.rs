@@ -125,10 +125,8 @@ impl<T> EventTimer<T> {
         let (mut finished, mut waiting, mut free) = (Vec::new(), Vec::new(), Vec::new());
         for (pair, label) in pending {
             // SAFETY: both events are ours, of a live context, and have been recorded.
-            match self
-                .context
-                .enter(|| unsafe { event::query(pair.1).and_then(|()| event::elapsed(pair.0, pair.1)) })
-            {
+            let read = || unsafe { event::query(pair.1).and_then(|()| event::elapsed(pair.0, pair.1)) };
+            match self.context.enter(read) {
                 Err(DriverError(CUresult::CUDA_ERROR_NOT_READY)) => waiting.push((pair, label)),
                 elapsed => {
                     let seconds = elapsed.ok().map(|millis| f64::from(millis) / 1000.0);

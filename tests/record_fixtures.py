@@ -9,8 +9,14 @@ from support.gradio import Session
 from support.processes import Rig
 
 RUNS = {
-    "known-kernels": ("gpu_app.py", [("plain", 100, 5), ("graph", 10, 30), ("steps", 30, 4), ("awaiting", 40, 3)]),
-    "whisper": ("torch_app.py", [("transcribe", 32, 4), ("transcribe", 1, 8), ("transcribe", 8, 6), ("transcribe", 16, 2)]),
+    "known-kernels": (
+        "gpu_app.py",
+        [("plain", 100, 5), ("graph", 10, 30), ("steps", 30, 4), ("awaiting", 40, 3)],
+    ),
+    "whisper": (
+        "torch_app.py",
+        [("transcribe", 32, 4), ("transcribe", 1, 8), ("transcribe", 8, 6), ("transcribe", 16, 2)],
+    ),
 }
 
 

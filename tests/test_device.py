@@ -3,9 +3,16 @@
 import httpx
 import pytest
 from support import app_command, eventually
-from support.doubles import Nvml
+from support.doubles import IDLE, Nvml
 
-BUSY = {"utilization": 60, "memory": 5 << 30, "power": 250_000, "temperature": 71, "clock": 1200, "throttle": 0x25}
+BUSY = {
+    "utilization": 60,
+    "memory": 5 << 30,
+    "power": 250_000,
+    "temperature": 71,
+    "clock": 1200,
+    "throttle": 0x25,
+}
 GPU_IS_LOST, DRIVER_NOT_LOADED = 15, 9
 
 
@@ -24,7 +31,7 @@ def gpu_figures(span):
 
 
 def test_the_busiest_device_is_on_the_job_and_each_has_a_child(rig, doubles):
-    app = serve(rig, doubles, Nvml(rig.folder, Nvml.IDLE, BUSY))
+    app = serve(rig, doubles, Nvml(rig.folder, IDLE, BUSY))
     app.wait_for("GPU 1: Double 1")
     job = request(app, seconds=2)
     assert {key[11:]: value for key, value in job.attributes.items() if key.startswith("gpu.device.")} == {
@@ -48,14 +55,20 @@ def test_an_idle_device_gives_zero(rig, doubles):
     app = serve(rig, doubles, Nvml(rig.folder))
     app.wait_for("GPU 0")
     job = request(app)
-    assert (job["gpu.time_ms"], job["gpu.time.method"], job["gpu.device.throttle_reasons"]) == (0, "estimate", [])
+    assert (job["gpu.time_ms"], job["gpu.time.method"], job["gpu.device.throttle_reasons"]) == (
+        0,
+        "estimate",
+        [],
+    )
     assert job.children == []
 
 
 def test_unsupported_figures_are_absent_and_named_once(rig, doubles):
     app = serve(rig, doubles, Nvml(rig.folder, {"temperature": 50}))
     app.wait_for("GPU 0")
-    assert gpu_figures(request(app)) == {f"gpu.device.{key}" for key in ("index", "uuid", "name", "temperature.max_c")}
+    assert gpu_figures(request(app)) == {
+        f"gpu.device.{key}" for key in ("index", "uuid", "name", "temperature.max_c")
+    }
     assert app.output.count("spans leave out: utilization, memory, power, clock, throttling") == 1
 
 

@@ -19,6 +19,12 @@ def test_several_users_get_transcripts_and_traces(rig):
     assert said.lower().count("this is a test") == 2
     jobs = [sink.take("gradio transcribe") for _ in range(2)]
     for job in jobs:
-        assert {child.name for child in job.children} >= {"upload", "queue", "preprocess", "run", "postprocess"}
+        assert {child.name for child in job.children} >= {
+            "upload",
+            "queue",
+            "preprocess",
+            "run",
+            "postprocess",
+        }
     assert jobs[0]["session.id"] != jobs[1]["session.id"]
     assert sink.resource["service.name"] == "speech-to-text"

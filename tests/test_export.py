@@ -27,7 +27,12 @@ def test_every_transport_reaches_jaeger(rig, jaeger, protocol, secure):
     settings = otlp(protocol=protocol, endpoint=f"http{'s' * secure}://127.0.0.1:{port}")
     if secure:
         files = jaeger.files
-        settings |= otlp(certificate=files["ca"], client_certificate=files["cert"], client_key=files["key"], compression="gzip")
+        settings |= otlp(
+            certificate=files["ca"],
+            client_certificate=files["cert"],
+            client_key=files["key"],
+            compression="gzip",
+        )
     job = jaeger.job(trace_of(serve(rig, **settings)))
     assert (job["operationName"], job["service"]) == ("GET /hello", "gpuspan")
 
@@ -84,7 +89,10 @@ def test_jobs_are_printed_until_something_listens_on_the_default_port(rig):
         sink = rig.sink(4318)
     traces = [trace_of(app, "/later?sleep=0.3") for _ in range(2)]
     assert [sink.take(trace=trace).name for trace in traces] == ["GET /later"] * 2
-    assert (app.output.count("exporting traces to http://localhost:4318"), "/later" in app.output) == (1, False)
+    assert (app.output.count("exporting traces to http://localhost:4318"), "/later" in app.output) == (
+        1,
+        False,
+    )
 
 
 def test_export_can_be_switched_off(rig):

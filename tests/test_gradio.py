@@ -41,7 +41,9 @@ class Client:
         rig.callback(self._process.kill)
 
     def __call__(self, name, value, **options):
-        print(json.dumps({"name": name, "input": str(value), **options}), file=self._process.stdin, flush=True)
+        print(
+            json.dumps({"name": name, "input": str(value), **options}), file=self._process.stdin, flush=True
+        )
         answer = json.loads(self._process.stdout.readline())
         self.session = answer["session"]
         return answer["result"]
@@ -84,11 +86,19 @@ def names(job):
 def test_a_job_is_one_span_with_its_phases(app, function):
     assert app.client(function, 0.4) in ("slept", "dozed")
     job = app.sink.take(f"gradio {function}")
-    assert (job.outcome, job["gradio.api_name"], job["gpuspan.job"], job.failed) == ("ok", function, True, False)
+    assert (job.outcome, job["gradio.api_name"], job["gpuspan.job"], job.failed) == (
+        "ok",
+        function,
+        True,
+        False,
+    )
     assert names(job) == (["queue", "preprocess", "run", "postprocess"] if app.hooked else ["queue", "run"])
     assert 400 <= job.child("run").ms <= job.ms
     assert job["gradio.queue_ms"] == pytest.approx(job.child("queue").ms)
-    assert all(job.start <= child.start <= child.end <= job.end and "gpuspan.job" not in child for child in job.children)
+    assert all(
+        job.start <= child.start <= child.end <= job.end and "gpuspan.job" not in child
+        for child in job.children
+    )
     assert "gpuspan.incomplete" not in job
     assert app.sink.untaken() == []
 
@@ -160,7 +170,9 @@ def test_a_direct_call(app):
 
 
 @ways(since=4)
-@pytest.mark.parametrize(("function", "ending", "outcome"), [("nap", "complete", "ok"), ("fail", "error", "error")])
+@pytest.mark.parametrize(
+    ("function", "ending", "outcome"), [("nap", "complete", "ok"), ("fail", "error", "error")]
+)
 def test_the_call_route(app, function, ending, outcome):
     url = f"{app.url}{Session(app.url).api}/call/{function}"
     posted = httpx.post(url, json={"data": ["0.2"]})
@@ -210,18 +222,31 @@ def test_each_member_of_a_batch_has_its_span(app):
 
 
 @ways(since=5)
-@pytest.mark.parametrize(("tool", "argument", "outcome"), [("nap", "seconds", "ok"), ("fail", "text", "error")])
+@pytest.mark.parametrize(
+    ("tool", "argument", "outcome"), [("nap", "seconds", "ok"), ("fail", "text", "error")]
+)
 @pytest.mark.parametrize("transport", ["streamable", "sse"])
 def test_mcp(app, tool, argument, outcome, transport):
-    call = {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": {"name": tool, "arguments": {argument: "0.2"}}}
-    http = httpx.Client(base_url=app.url, timeout=60, headers={"accept": "application/json, text/event-stream"})
+    call = {
+        "jsonrpc": "2.0",
+        "id": 7,
+        "method": "tools/call",
+        "params": {"name": tool, "arguments": {argument: "0.2"}},
+    }
+    http = httpx.Client(
+        base_url=app.url, timeout=60, headers={"accept": "application/json, text/event-stream"}
+    )
     if transport == "streamable":
         posted = http.post("/gradio_api/mcp/", json=call)
     else:
         with http.stream("GET", "/gradio_api/mcp/sse") as stream:
             data = (line[5:].strip() for line in stream.iter_lines() if line.startswith("data:"))
             endpoint = next(data)
-            hello = {"protocolVersion": "2024-11-05", "capabilities": {}, "clientInfo": {"name": "t", "version": "1"}}
+            hello = {
+                "protocolVersion": "2024-11-05",
+                "capabilities": {},
+                "clientInfo": {"name": "t", "version": "1"},
+            }
             http.post(endpoint, json={"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": hello})
             next(data)
             http.post(endpoint, json={"jsonrpc": "2.0", "method": "notifications/initialized"})
@@ -302,7 +327,12 @@ def test_gpuspan_can_take_the_apps_own_port(rig, major):
     assert "http.request.method" in app.sink.take("gradio nap")
     if major >= 5:
         # The app passes a tool call to itself, and that now goes through the proxy too.
-        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "nap", "arguments": {"seconds": "0"}}}
+        call = {
+            "jsonrpc": "2.0",
+            "id": 1,
+            "method": "tools/call",
+            "params": {"name": "nap", "arguments": {"seconds": "0"}},
+        }
         accept = {"accept": "application/json, text/event-stream"}
         posted = httpx.post(f"{app.url}/gradio_api/mcp/", json=call, headers=accept, timeout=60)
         job = app.sink.take("gradio nap", posted.headers["x-trace-id"])

@@ -15,14 +15,23 @@ DEVICE = "GPU-h200"
 def rows(name):
     path = TESTS / "fixtures/h200" / name
     with (lzma.open if path.suffix == ".xz" else open)(path, "rt") as file:
-        return [{key: int(value) for key, value in row.items() if key != "kind"} for row in csv.DictReader(file)]
+        return [
+            {key: int(value) for key, value in row.items() if key != "kind"} for row in csv.DictReader(file)
+        ]
 
 
 def exchange(request):
     span = f"{request['request']:016x}"
     opened = {"context": {"trace": span, "span": span}, "expect": "work", "method": "POST", "scheme": "http"}
     opened |= {"version": "1.1", "path": "/", "client": "127.0.0.1", "peer": "127.0.0.1", "peer_port": 1}
-    closed = {"id": span, "status": 200, "end": "complete", "role": "plain", "request_bytes": 0, "response_bytes": 0}
+    closed = {
+        "id": span,
+        "status": 200,
+        "end": "complete",
+        "role": "plain",
+        "request_bytes": 0,
+        "response_bytes": 0,
+    }
     return [(request["start_unix_ns"], {"opened": opened}), (request["end_unix_ns"], {"closed": closed})]
 
 
@@ -43,10 +52,14 @@ def test_the_nvml_estimate_for_one_user_is_within_15_percent(tmp_path, poll_ms):
             due = max(due + poll_ms * MS, row["unix_ns"])
             reading = {"utilization_percent": row["util_pct"], "power_mw": row["power_instant_mw"]}
             events.append((row["unix_ns"], {"device": {"read": {"index": 0, "reading": reading}}}))
-    jobs = replay_with_ticks(tmp_path, events + [event for request in requests for event in exchange(request)])
+    jobs = replay_with_ticks(
+        tmp_path, events + [event for request in requests for event in exchange(request)]
+    )
 
     assert {job["gpu.time.method"] for job in jobs.values()} == {"estimate"}
-    error = sum(abs(jobs[request["request"]]["gpu.time_ms"] * MS - request["kernel_ns"]) for request in requests)
+    error = sum(
+        abs(jobs[request["request"]]["gpu.time_ms"] * MS - request["kernel_ns"]) for request in requests
+    )
     error /= sum(request["kernel_ns"] for request in requests)
     print(f"polled every {poll_ms} ms: off by {error:.1%}")
     assert error <= 0.15
@@ -74,10 +87,9 @@ def four_users(tmp_path_factory):
     shuffler, batches, launched = random.Random(7), {}, 0
     for row in rows("four-users-kernels.csv.xz"):
         launched += row["since_previous_launch_ns"]
-        delay = max(row["launch_to_start_ns"], 0)
+        delay = row["launch_to_start_ns"]
         batch = (launched + delay + row["duration_ns"] - first) // (50 * MS) + shuffler.randint(1, 4)
-        start = launched + row["launch_to_start_ns"]
-        batches.setdefault(batch, []).append([row["request"] << 8, 0, start - delay, delay, row["duration_ns"]])
+        batches.setdefault(batch, []).append([row["request"] << 8, 0, launched, delay, row["duration_ns"]])
     undelivered = last
     for batch in reversed(range((last - first) // (50 * MS))):
         at, kernels = first + batch * 50 * MS, batches.get(batch, [])
@@ -100,7 +112,9 @@ def worst_error(four_users, attribute, truth):
 def test_four_users_kernel_time_is_within_a_thousandth(four_users):
     assert worst_error(four_users, "gpu.time_ms", "kernel_ns") <= 0.001
     requests, jobs = four_users
-    assert all(jobs[request["request"]]["gpu.kernel.count"] == request["kernel_count"] for request in requests)
+    assert all(
+        jobs[request["request"]]["gpu.kernel.count"] == request["kernel_count"] for request in requests
+    )
     assert not any("gpuspan.incomplete" in job for job in jobs.values())
 
 

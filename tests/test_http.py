@@ -32,7 +32,18 @@ def span_of(app, method, path, **options):
 
 
 def test_conformance(tmp_path):
-    proxy = [GPUSPAN, "proxy", "--listen", "{listen}", "--upstream", "{upstream}", "--admin", "0", "--data-dir", tmp_path]
+    proxy = [
+        GPUSPAN,
+        "proxy",
+        "--listen",
+        "{listen}",
+        "--upstream",
+        "{upstream}",
+        "--admin",
+        "0",
+        "--data-dir",
+        tmp_path,
+    ]
     command = [sys.executable, TESTS / "support/proxy_conformance.py", "--", *proxy]
     environment = clean_environment(OTEL_TRACES_EXPORTER=None)
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)

@@ -1,11 +1,11 @@
-"""The probe against kernels of known length. Each test runs on the doubles and, with `-m gpu`, on a real GPU."""
+"""The probe against kernels of known length: on the doubles and, with `-m gpu`, on a real GPU."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import app_command
-from support.doubles import Nvml
+from support.doubles import IDLE, Nvml
 from support.gradio import Session
 from support.processes import Rig
 
@@ -16,7 +16,7 @@ def serve(rig, doubles, gpu, options=(), **environment):
     if gpu == "real":
         environment["GPUSPAN_CUPTI"] = os.environ.get("TEST_CUPTI")
     else:
-        environment |= doubles.environment(Nvml(rig.folder, Nvml.IDLE, Nvml.IDLE), cupti=gpu)
+        environment |= doubles.environment(Nvml(rig.folder, IDLE, IDLE), cupti=gpu)
     sidecar = rig.serve(lambda port: app_command("gpu_app.py", port), options=options, **environment)
     sidecar.wait_for("Running on")
     return sidecar
@@ -39,7 +39,7 @@ def at_once(app, orders):
 
 
 def assert_exact(job, count, ms):
-    print(f"{job.name}: {job['gpu.time_ms']:.3f} ms for {count * ms} ms ({job['gpu.time_ms'] / (count * ms) - 1:+.3%})")
+    print(f"{job.name}: {job['gpu.time_ms']:.3f} ms for {count * ms} ms")
     assert (job["gpu.time.method"], job["gpu.kernel.count"]) == ("kernels", count)
     assert job["gpu.time_ms"] == pytest.approx(count * ms, rel=0.01)
     assert "gpuspan.incomplete" not in job
@@ -49,7 +49,7 @@ def test_four_users_each_get_their_own_kernel_time(app):
     orders = [("plain", 100, 5), ("plain", 10, 30), ("steps", 30, 4), ("awaiting", 40, 3)]
     for _ in range(2):
         jobs = at_once(app, orders)
-        for job, (_, count, ms) in zip(jobs, orders):
+        for job, (_, count, ms) in zip(jobs, orders, strict=True):
             assert_exact(job, count, ms)
         assert max(job["gpu.concurrent_requests"] for job in jobs) >= 2
 
@@ -61,7 +61,10 @@ def test_children_show_busy_periods_and_kernels_by_name(app):
     periods = [child for child in job.children if child.name == "gpu busy"]
     assert sum(period["gpu.busy_ms"] for period in periods) == pytest.approx(job["gpu.time_ms"])
     # A tenth of a millisecond is allowed for the GPU's clock against the host's.
-    assert all(job.child("run").start - 1e5 <= period.start < period.end <= job.child("run").end + 1e5 for period in periods)
+    assert all(
+        job.child("run").start - 1e5 <= period.start < period.end <= job.child("run").end + 1e5
+        for period in periods
+    )
     assert job["gpu.device.uuid"].startswith("GPU-")
 
 

@@ -46,7 +46,7 @@ def test_a_missing_command(options, command):
 
 @pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1])
 def test_signals_reach_the_app(rig, options, sent):
-    code = f"import signal, sys; signal.signal({int(sent)}, lambda *_: sys.exit(9)); print('ready'); signal.pause()"
+    code = f"import signal; signal.signal({int(sent)}, lambda *_: exit(9)); print('ready'); signal.pause()"
     app = rig.gpuspan("run", *options, *python(code))
     app.wait_for("ready")
     app.popen.send_signal(sent)
@@ -76,7 +76,8 @@ sys.exit(40 + len(seen))"""
 
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_no_orphan_is_left(rig, options, ending, status):
-    stubborn = "import os, signal, time; os.setsid(); signal.signal(15, signal.SIG_IGN); print('pid', os.getpid()); time.sleep(60)"
+    stubborn = "import os, signal, time; os.setsid(); signal.signal(15, signal.SIG_IGN)"
+    stubborn += "; print('pid', os.getpid()); time.sleep(60)"
     app = rig.gpuspan("run", *options, "--", "sh", "-c", f'"{sys.executable}" -c "{stubborn}" & wait')
     grandchild = int(app.wait_for(r"pid (\d+)\n")[1])
     app.popen.send_signal(ending)
@@ -124,13 +125,23 @@ def test_exec_reports_to_a_proxy_that_starts_later_and_restarts(rig):
         (["--listen", "7", "--upstream", "7"], {}, "use `gpuspan run`"),
         (["--record", __file__], {}, "Give --record a new file"),
         ([], {"OTEL_TRACES_EXPORTER": "zipkin"}, "Use otlp, console or none"),
-        ([], {"OTEL_TRACES_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_PROTOCOL": "udp"}, "Use grpc, http/protobuf"),
+        (
+            [],
+            {"OTEL_TRACES_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_PROTOCOL": "udp"},
+            "Use grpc, http/protobuf",
+        ),
         ([], {"OTEL_TRACES_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_ENDPOINT": "127.0.0.1:1"}, "Use a URL"),
-        ([], {"OTEL_TRACES_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_CERTIFICATE": "/absent"}, "path of a PEM file"),
+        (
+            [],
+            {"OTEL_TRACES_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_CERTIFICATE": "/absent"},
+            "path of a PEM file",
+        ),
     ],
 )
 def test_bad_settings_name_the_remedy(tmp_path, arguments, environment, remedy):
-    done = gpuspan("proxy", *arguments, GPUSPAN_LISTEN=0, GPUSPAN_ADMIN=0, GPUSPAN_DATA_DIR=tmp_path, **environment)
+    done = gpuspan(
+        "proxy", *arguments, GPUSPAN_LISTEN=0, GPUSPAN_ADMIN=0, GPUSPAN_DATA_DIR=tmp_path, **environment
+    )
     assert done.returncode != 0
     assert remedy in done.stderr
 

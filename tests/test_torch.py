@@ -51,8 +51,13 @@ def test_torch_profiler_works_agrees_with_us_and_we_resume(app):
         job, output = run(app, "profiled", 8, 20)
         profiler = json.loads(output)
         after, _ = run(app, "transcribe", 8, 20)
-        print(profiler, [(ours["gpu.kernel.count"], ours["gpu.time_ms"], ours.ms) for ours in (before, after)])
+        print(
+            profiler, [(ours["gpu.kernel.count"], ours["gpu.time_ms"], ours.ms) for ours in (before, after)]
+        )
         assert job["gpu.time.method"] == "events"
         assert profiler["count"] == before["gpu.kernel.count"] == after["gpu.kernel.count"]
         assert profiler["linked"] >= profiler["count"]
-        assert (after["gpu.time.method"], after["gpu.time_ms"]) == ("kernels", pytest.approx(profiler["ms"], rel=0.1))
+        assert (after["gpu.time.method"], after["gpu.time_ms"]) == (
+            "kernels",
+            pytest.approx(profiler["ms"], rel=0.1),
+        )

@@ -16,6 +16,8 @@ CLIP_SAMPLES = 30 * RATE
 CLIPS_PER_BATCH = 8
 
 device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+# cuDNN plans its attention anew for each length, which makes every new token slow.
+torch.backends.cuda.enable_cudnn_sdp(False)
 processor = WhisperProcessor.from_pretrained(MODEL)
 model = WhisperForConditionalGeneration.from_pretrained(MODEL, dtype=dtype).to(device)
 

@@ -19,7 +19,9 @@ TONE_SECONDS = [3, 10, 45, 120]
 
 def write_tone(folder: Path, seconds: int) -> Path:
     """Not speech, but the encoder works just as hard on it."""
-    second = b"".join(struct.pack("<h", int(4000 * math.sin(2 * math.pi * 220 * i / RATE))) for i in range(RATE))
+    second = b"".join(
+        struct.pack("<h", int(4000 * math.sin(2 * math.pi * 220 * i / RATE))) for i in range(RATE)
+    )
     path = folder / f"tone-{seconds}s.wav"
     with wave.open(str(path), "wb") as file:
         file.setparams((1, 2, RATE, 0, "NONE", ""))
@@ -34,7 +36,9 @@ def play(url: str, user: int, recordings: list[Path], rounds: int) -> None:
             audio = recordings[(user + turn) % len(recordings)]
             began = time.monotonic()
             text = client.predict(handle_file(audio), api_name="/transcribe")
-            print(f"user {user}: {audio.name} took {time.monotonic() - began:.1f} s: {text[:80]!r}", flush=True)
+            print(
+                f"user {user}: {audio.name} took {time.monotonic() - began:.1f} s: {text[:80]!r}", flush=True
+            )
     finally:
         client.close()
 
@@ -52,7 +56,9 @@ def main() -> None:
         sys.exit(f"The app does not answer at {options.url}. Start the example and let it load its model.")
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(options.users) as pool:
         recordings = options.audio or [write_tone(Path(folder), seconds) for seconds in TONE_SECONDS]
-        users = [pool.submit(play, options.url, user, recordings, options.rounds) for user in range(options.users)]
+        users = [
+            pool.submit(play, options.url, user, recordings, options.rounds) for user in range(options.users)
+        ]
         for user in users:
             user.result()
 

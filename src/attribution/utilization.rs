@@ -22,7 +22,7 @@ impl Windower {
     /// Emits windows in order and without overlap, each with its busy fraction.
     pub fn poll(&mut self, at: Nanos, percent: u32, window: Nanos, mut emit: impl FnMut(Window, f64)) {
         let previous = self.last_poll.replace((at, percent));
-        let Some((previous_at, previous_percent)) =
+        let Some((_, previous_percent)) =
             previous.filter(|(then, _)| at.saturating_sub(*then) <= MAX_POLL_GAP)
         else {
             self.described_until = self.described_until.max(at.saturating_sub(window));
@@ -34,12 +34,9 @@ impl Windower {
                 self.described_until = until;
             }
         };
-        if percent == previous_percent {
-            describe(at.saturating_sub(window), percent);
-        } else {
-            let update = previous_at.midpoint(at);
-            describe(update.saturating_sub(window), previous_percent);
-            describe(update, percent);
+        describe(at.saturating_sub(window), previous_percent);
+        if percent != previous_percent {
+            describe(at, percent);
         }
     }
 }
@@ -56,7 +53,7 @@ mod tests {
             windower
                 .poll(at, percent, 200, |window, fraction| busy.extend((fraction > 0.0).then_some(window)));
         }
-        assert_eq!(busy, [Window::new(1210, 1410)]);
+        assert_eq!(busy, [Window::new(1220, 1420)]);
         assert_eq!(windower.described_until(), 1780);
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crate::bus::Bus;
 use crate::model::{DeviceEvent, DeviceInfo, Fact, Reading};
 
-/// A quarter of the utilization window, so that each update is placed to within 25 ms.
+/// A quarter of the utilization window, so that each update is seen soon after it is made.
 const POLL: Duration = Duration::from_millis(50);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);

@@ -81,10 +81,8 @@ pub fn keep(sidecar: i32, app: &[OsString]) -> io::Result<u8> {
     while status.is_none() && Pid::as_raw(process::getppid()) == sidecar {
         for info in signals.wait() {
             // SAFETY: a signal from `kill` carries its sender.
-            if info.si_code == libc::SI_USER
-                && unsafe { info.si_pid() } == sidecar
-                && info.si_signo != SIGCHLD
-            {
+            let sender = (info.si_code == libc::SI_USER).then(|| unsafe { info.si_pid() });
+            if sender == Some(sidecar) && info.si_signo != SIGCHLD {
                 send(app_pid, info.si_signo);
             }
         }

@@ -14,7 +14,9 @@ class Handler(BaseHTTPRequestHandler):
         query = dict(parse_qsl(urlsplit(self.path).query))
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         time.sleep(float(query.get("sleep", 0)))
-        body = json.dumps({"traceparent": self.headers.get("traceparent"), "bound": server.socket.getsockname()})
+        body = json.dumps(
+            {"traceparent": self.headers.get("traceparent"), "bound": server.socket.getsockname()}
+        )
         self.send_response(int(query.get("status", 200)))
         self.send_header("Content-Length", str(len(body) + ("cut" in query)))
         self.end_headers()

@@ -7,9 +7,22 @@ import gradio as gr
 import torch
 from transformers import WhisperConfig, WhisperModel
 
+# cuDNN plans its attention anew for each length and thread, which would dominate every timing.
+torch.backends.cuda.enable_cudnn_sdp("cudnn" in sys.argv)
 # The shape of whisper-base.
-CONFIG = {"d_model": 512, "encoder_layers": 6, "decoder_layers": 6, "encoder_ffn_dim": 2048, "decoder_ffn_dim": 2048}
-model = WhisperModel(WhisperConfig(**CONFIG, encoder_attention_heads=8, decoder_attention_heads=8)).half().cuda().eval()
+CONFIG = {
+    "d_model": 512,
+    "encoder_layers": 6,
+    "decoder_layers": 6,
+    "encoder_ffn_dim": 2048,
+    "decoder_ffn_dim": 2048,
+}
+model = (
+    WhisperModel(WhisperConfig(**CONFIG, encoder_attention_heads=8, decoder_attention_heads=8))
+    .half()
+    .cuda()
+    .eval()
+)
 matrix = torch.randn(2048, 2048, device="cuda")
 
 
@@ -40,7 +53,9 @@ def profiled(clips, tokens):
     on_device = [event for event in profile.events() if event.device_type.name == "CUDA"]
     ran = [event for event in on_device if not event.name.startswith(("Memcpy", "Memset"))]
     linked = sum(len(event.kernels) for event in profile.events())
-    return json.dumps({"count": len(ran), "ms": sum(event.device_time for event in ran) / 1000, "linked": linked})
+    return json.dumps(
+        {"count": len(ran), "ms": sum(event.device_time for event in ran) / 1000, "linked": linked}
+    )
 
 
 transcribe(2, 2)

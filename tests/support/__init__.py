@@ -20,7 +20,11 @@ def app_command(name, *arguments, python=sys.executable):
 def clean_environment(**extra):
     """Nothing is exported or reported unless a test says where to."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("OTEL_", "GPUSPAN_"))}
-    quiet = {"OTEL_TRACES_EXPORTER": "none", "GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    quiet = {
+        "OTEL_TRACES_EXPORTER": "none",
+        "GRADIO_ANALYTICS_ENABLED": "False",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
     merged = {**kept, **quiet, "PYTHONUNBUFFERED": "1", **extra}
     return {name: str(value) for name, value in merged.items() if value is not None}
 

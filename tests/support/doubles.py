@@ -5,6 +5,7 @@ import subprocess
 from . import TESTS
 
 CUPTI_VERSIONS = {"12": 26, "13": 130_001, "14": 140_000}
+IDLE = {"utilization": 0, "memory": 1 << 30, "power": 70_000, "temperature": 40, "clock": 1900, "throttle": 1}
 
 
 class Doubles:
@@ -22,11 +23,16 @@ class Doubles:
         library = self._folder / name
         library.parent.mkdir(exist_ok=True)
         flags = ["-shared", "-fPIC", "-O1", "-Wall", "-Werror", f"-Wl,-soname,{library.name}"]
-        subprocess.run(["cc", *flags, "-o", library, TESTS / "doubles" / source, *options, "-ldl"], check=True)
+        subprocess.run(
+            ["cc", *flags, "-o", library, TESTS / "doubles" / source, *options, "-ldl"], check=True
+        )
 
     def environment(self, nvml, cupti="13"):
         folders = ["driver", "nvml", f"cupti{cupti}"]
-        environment = {"LD_LIBRARY_PATH": ":".join(str(self._folder / name) for name in folders), "DOUBLE_NVML": nvml.path}
+        environment = {
+            "LD_LIBRARY_PATH": ":".join(str(self._folder / name) for name in folders),
+            "DOUBLE_NVML": nvml.path,
+        }
         if cupti not in ("12", "13"):
             environment["GPUSPAN_CUPTI"] = self._folder / f"cupti{cupti}/libcupti.so.{cupti}"
         return environment
@@ -35,15 +41,15 @@ class Doubles:
 class Nvml:
     """The state file of the NVML double."""
 
-    IDLE = {"utilization": 0, "memory": 1 << 30, "power": 70_000, "temperature": 40, "clock": 1900, "throttle": 1}  # noqa: RUF012
-
     def __init__(self, folder, *devices):
         self.path = folder / "nvml"
-        self.set(*(devices or [self.IDLE]))
+        self.set(*(devices or [IDLE]))
 
     def set(self, *devices, error=None):
         lines = [f"devices {len(devices)}", *([f"error {error}"] if error else [])]
-        lines += [f"{index}.{key} {value}" for index, device in enumerate(devices) for key, value in device.items()]
+        lines += [
+            f"{index}.{key} {value}" for index, device in enumerate(devices) for key, value in device.items()
+        ]
         draft = self.path.with_suffix(".draft")
         draft.write_text("\n".join(lines))
         draft.replace(self.path)

@@ -32,7 +32,11 @@ class Session:
             yield lambda kind: next(message for message in messages if message["msg"] == kind)
 
     def cancel(self, name, joined):
-        body = {"session_hash": self.hash, "fn_index": self.index[name], "event_id": joined.json()["event_id"]}
+        body = {
+            "session_hash": self.hash,
+            "fn_index": self.index[name],
+            "event_id": joined.json()["event_id"],
+        }
         self.http.post(f"{self.api}/cancel", json=body).raise_for_status()
 
     def finish(self):

@@ -27,26 +27,40 @@ class Jaeger:
         names = ("grpc", "http", "grpc_tls", "http_tls", "query", "query_grpc")
         self.ports = {name: free_port() for name in names}
         at = {name: {"endpoint": f"127.0.0.1:{port}"} for name, port in self.ports.items()}
-        tls = {"cert_file": self.files["cert"], "key_file": self.files["key"], "client_ca_file": self.files["ca"]}
+        tls = {
+            "cert_file": self.files["cert"],
+            "key_file": self.files["key"],
+            "client_ca_file": self.files["ca"],
+        }
         config = {
             "receivers": {
                 "otlp": {"protocols": {"grpc": at["grpc"], "http": at["http"]}},
-                "otlp/tls": {"protocols": {kind: {**at[f"{kind}_tls"], "tls": tls} for kind in ("grpc", "http")}},
+                "otlp/tls": {
+                    "protocols": {kind: {**at[f"{kind}_tls"], "tls": tls} for kind in ("grpc", "http")}
+                },
             },
             "exporters": {"jaeger_storage_exporter": {"trace_storage": "memory"}},
             "extensions": {
                 "jaeger_storage": {"backends": {"memory": {"memory": {"max_traces": 10_000}}}},
-                "jaeger_query": {"storage": {"traces": "memory"}, "http": at["query"], "grpc": at["query_grpc"]},
+                "jaeger_query": {
+                    "storage": {"traces": "memory"},
+                    "http": at["query"],
+                    "grpc": at["query_grpc"],
+                },
             },
             "service": {
                 "extensions": ["jaeger_storage", "jaeger_query"],
-                "pipelines": {"traces": {"receivers": ["otlp", "otlp/tls"], "exporters": ["jaeger_storage_exporter"]}},
+                "pipelines": {
+                    "traces": {"receivers": ["otlp", "otlp/tls"], "exporters": ["jaeger_storage_exporter"]}
+                },
                 "telemetry": {"metrics": {"level": "none"}},
             },
         }
         (rig.folder / "jaeger.json").write_text(json.dumps(config))
         # Jaeger would otherwise trace its own queries, to the default port.
-        process = rig.start([BINARY, "--config", rig.folder / "jaeger.json"], OTEL_TRACES_SAMPLER="always_off")
+        process = rig.start(
+            [BINARY, "--config", rig.folder / "jaeger.json"], OTEL_TRACES_SAMPLER="always_off"
+        )
         process.wait_until(lambda: all(is_listening(port) for port in self.ports.values()))
         self.environment = {
             "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{self.ports['http']}",

@@ -65,7 +65,11 @@ class Rig(contextlib.ExitStack):
 
     def start(self, command, kind=Process, **environment):
         self._started += 1
-        environment = {"GRADIO_TEMP_DIR": self.folder / "gradio", "GPUSPAN_DATA_DIR": self.folder / "data", **environment}
+        environment = {
+            "GRADIO_TEMP_DIR": self.folder / "gradio",
+            "GPUSPAN_DATA_DIR": self.folder / "data",
+            **environment,
+        }
         process = kind(command, environment, self.folder / f"{self._started}.log")
         self.callback(lambda: print(process.output))
         self.callback(process.stop)
@@ -89,7 +93,9 @@ class Rig(contextlib.ExitStack):
         """An app behind gpuspan. `command_for` takes the app's port."""
         port = free_port()
         if mode == "run":
-            sidecar = app = self.gpuspan("run", "--upstream", port, *options, "--", *command_for(port), **environment)
+            sidecar = app = self.gpuspan(
+                "run", "--upstream", port, *options, "--", *command_for(port), **environment
+            )
         else:
             app = self.start(command_for(port), **environment)
             sidecar = self.gpuspan("proxy", "--upstream", port, *options, **environment)

@@ -41,8 +41,12 @@ class Span:
     ms = property(lambda self: (self.end - self.start) / 1e6)
     failed = property(lambda self: self.raw.get("status", {}).get("code") == 2)
     outcome = property(lambda self: self["gpuspan.outcome"])
-    links = property(lambda self: [(link["traceId"], _attributes(link)) for link in self.raw.get("links", [])])
-    events = property(lambda self: {event["name"]: _attributes(event) for event in self.raw.get("events", [])})
+    links = property(
+        lambda self: [(link["traceId"], _attributes(link)) for link in self.raw.get("links", [])]
+    )
+    events = property(
+        lambda self: {event["name"]: _attributes(event) for event in self.raw.get("events", [])}
+    )
 
     def child(self, name):
         (found,) = [child for child in self.children if child.name == name]

@@ -22,13 +22,16 @@ fn headers(text: &str) -> HeaderMap {
 
 /// Bodies pass in pieces of 7 bytes, so that every kind of token is split somewhere.
 fn play_line(line: &str, number: u64, at: Nanos, site: &Arc<Site>, open: &mut Connections) -> Vec<Fact> {
-    let [connection, direction, kind, rest] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
+    let [connection, direction, kind, rest] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else {
+        panic!("{line}")
+    };
     let (start, head) = rest.split_once("  ").unwrap_or((rest, ""));
     let words: Vec<_> = start.split(' ').collect();
     let mut facts = Vec::new();
     let mut emit = |fact| facts.push(fact);
     if (direction, kind) == (">", "head") {
-        let (mut parts, ()) = Request::builder().method(words[0]).uri(words[1]).body(()).unwrap().into_parts();
+        let (mut parts, ()) =
+            Request::builder().method(words[0]).uri(words[1]).body(()).unwrap().into_parts();
         parts.headers = headers(head);
         let context = request::span_context(&parts.headers, TraceId(number.into()), SpanId(number << 32));
         let (exchange, described) = Exchange::open(site.clone(), &parts, ([127, 0, 0, 1], 1).into(), context);
@@ -44,7 +47,11 @@ fn play_line(line: &str, number: u64, at: Nanos, site: &Arc<Site>, open: &mut Co
         }
         ("<", "head") => {
             *has_length = head.contains("content-length");
-            exchange.response_head(StatusCode::from_bytes(words[1].as_bytes()).unwrap(), &headers(head), &mut emit);
+            exchange.response_head(
+                StatusCode::from_bytes(words[1].as_bytes()).unwrap(),
+                &headers(head),
+                &mut emit,
+            );
             None
         }
         ("<", "body" | "chunk") => {
@@ -80,7 +87,7 @@ fn play(name: &str, root: &str) -> Vec<Record> {
 }
 
 fn outcomes(records: &[Record]) -> String {
-    let each = records.iter().map(|record| record.span.attributes.text(attr::OUTCOME).unwrap_or("?"));
+    let each = records.iter().map(|record| record.span.attributes.text(attr::OUTCOME).unwrap_or("plumbing"));
     each.collect::<Vec<_>>().join(" ")
 }
 
@@ -94,18 +101,21 @@ fn every_ending() {
     for (versions, scenario, expected) in [
         ("456", "-client_upload", "ok"),
         ("456", "-client_oom", "error error"),
-        ("456", "-client_cancel", "cancelled cancelled cancelled"),
+        ("46", "-client_cancel", "cancelled cancelled cancelled"),
+        // Gradio 5 runs a queued job to its end before it answers the cancel.
+        ("5", "-client_cancel", "cancelled ok cancelled"),
         ("456", "-cancel_running", "cancelled ok"),
         ("456", "-direct_run", "ok error ok"),
         ("456", "-disconnect", "abandoned abandoned ok"),
-        ("456", "-late_listener", "ok"),
+        ("456", "-late_listener", "ok plumbing"),
         ("45", "-curl_call", "ok ok error error ok"),
         ("6", "-curl_call", "ok ok error error ok ok"),
         ("56", "-mcp", "ok error"),
         ("6", "-cache_validator", "rejected ok ok ok"),
         ("6", "opt-race_cached", "ok ok ok"),
-        ("6", "px-app_killed", "crashed"),
-        ("4", "opt-queue_full", "ok rejected rejected"),
+        ("6", "px-app_killed", "crashed plumbing"),
+        // Nobody ever listens for the first two.
+        ("4", "opt-queue_full", "abandoned abandoned rejected rejected"),
     ] {
         for name in versions.chars().map(|version| format!("v{version}{scenario}")) {
             let found = outcomes(&play(&name, ""));

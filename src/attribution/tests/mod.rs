@@ -23,7 +23,9 @@ impl Harness {
     fn run_until(&mut self, at: Nanos) {
         while self.ticked_at + 50 * MILLISECOND <= at {
             self.ticked_at += 50 * MILLISECOND;
-            self.engine.handle(Event { at: self.ticked_at, fact: Fact::Tick }, &mut |record| self.records.push(record));
+            self.engine.handle(Event { at: self.ticked_at, fact: Fact::Tick }, &mut |record| {
+                self.records.push(record)
+            });
         }
     }
 }

@@ -4,8 +4,8 @@ use rand::prelude::*;
 
 use super::Harness;
 use crate::model::{
-    Activity, Fact, MILLISECOND, Member, Nanos, Operation, Outcome, ProbeEvent, Record, SECOND, SpanId, Tag, Tracing,
-    Window, WorkKind, attr,
+    Activity, Fact, MILLISECOND, Member, Nanos, Operation, Outcome, ProbeEvent, Record, SECOND, SpanId, Tag,
+    Tracing, Window, WorkKind, attr,
 };
 
 /// All times here are in milliseconds.
@@ -34,13 +34,22 @@ fn scenario(rng: &mut StdRng) -> (Vec<Work>, Vec<Kernel>) {
         Window::new(start, start + rng.random_range(1..length))
     };
     let works: Vec<_> = (1..rng.random_range(2..6))
-        .map(|number| Work { tag: number << 8, ran: window(rng, 1, 250, 300), members: *[1, 1, 3].choose(rng).unwrap() })
+        .map(|number| Work {
+            tag: number << 8,
+            ran: window(rng, 1, 250, 300),
+            members: *[1, 1, 3].choose(rng).unwrap(),
+        })
         .collect();
     let kernels = (0..rng.random_range(0..60)).map(|_| {
         let owner = works.choose(rng).filter(|_| rng.random_bool(0.8));
         // Some are launched by a thread that has outlived its job.
         let launched = rng.random_range(owner.map_or(1..550, |work| work.ran.start..work.ran.end + 20));
-        Kernel { tag: owner.map_or(0, |work| work.tag), device: rng.random_range(0..2), launched, ran: window(rng, launched, 40, 40) }
+        Kernel {
+            tag: owner.map_or(0, |work| work.tag),
+            device: rng.random_range(0..2),
+            launched,
+            ran: window(rng, launched, 40, 40),
+        }
     });
     let kernels = kernels.collect();
     (works, kernels)
@@ -51,14 +60,19 @@ fn attribute(works: &[Work], kernels: &[Kernel], rng: &mut StdRng) -> Harness {
     let mut events = vec![(0, ProbeEvent::Connected { pid: 1 }), (0, ProbeEvent::Tracing(Tracing::On))];
     for Work { tag, ran, members } in works {
         let members = vec![Member::default(); *members];
-        events.push((ran.start, ProbeEvent::Began { tag: *tag, name: "f".into(), kind: WorkKind::Queued, members }));
+        events.push((
+            ran.start,
+            ProbeEvent::Began { tag: *tag, name: "f".into(), kind: WorkKind::Queued, members },
+        ));
         events.push((ran.end, ProbeEvent::Ended { tag: *tag, outcome: Outcome::Ok, error_type: None }));
     }
     let arrivals: Vec<_> = kernels.iter().map(|kernel| kernel.ran.end + rng.random_range(0..300)).collect();
     for (kernel, arrival) in kernels.iter().zip(&arrivals) {
         let ran = Window::new(kernel.ran.start * MILLISECOND, kernel.ran.end * MILLISECOND);
-        let operation = Operation { tag: kernel.tag, detail: 0, launched: kernel.launched * MILLISECOND, ran };
-        let activity = Activity { device: kernel.device.to_string(), kernels: vec![operation], copies: Vec::new() };
+        let operation =
+            Operation { tag: kernel.tag, detail: 0, launched: kernel.launched * MILLISECOND, ran };
+        let activity =
+            Activity { device: kernel.device.to_string(), kernels: vec![operation], copies: Vec::new() };
         events.push((*arrival, ProbeEvent::Activity(activity)));
     }
     for at in (0..2 * END).step_by(30) {
@@ -81,21 +95,28 @@ struct Truth {
 
 /// Each work's figures for one of its members, then the time under tagged kernels, and the busy time.
 fn model(works: &[Work], kernels: &[Kernel]) -> (Vec<Truth>, f64, f64) {
-    let owner = |kernel: &Kernel| works.iter().position(|work| work.tag == kernel.tag && kernel.launched <= work.ran.end);
+    let owner = |kernel: &Kernel| {
+        works.iter().position(|work| work.tag == kernel.tag && kernel.launched <= work.ran.end)
+    };
     let (mut truths, mut tagged, mut busy) = (vec![Truth::default(); works.len()], 0.0, 0.0);
     for now in 0..END {
         let covers = |window: Window| (window.start..window.end).contains(&now);
-        let running = |device| kernels.iter().filter(move |kernel| kernel.device == device && covers(kernel.ran));
+        let running =
+            |device| kernels.iter().filter(move |kernel| kernel.device == device && covers(kernel.ran));
         let has_tagged = |device| running(device).any(|kernel| owner(kernel).is_some());
         let jobs: usize = works.iter().filter(|work| covers(work.ran)).map(|work| work.members).sum();
-        let untagged_only = (0..2).filter(|device| running(*device).next().is_some() && !has_tagged(*device)).count();
+        let untagged_only =
+            (0..2).filter(|device| running(*device).next().is_some() && !has_tagged(*device)).count();
         tagged += (0..2).filter(|device| has_tagged(*device)).count() as f64;
         busy += (0..2).filter(|device| running(*device).next().is_some()).count() as f64;
         for (place, (work, truth)) in works.iter().zip(&mut truths).enumerate() {
-            let own = (0..2).filter(|device| running(*device).any(|kernel| owner(kernel) == Some(place))).count();
+            let own =
+                (0..2).filter(|device| running(*device).any(|kernel| owner(kernel) == Some(place))).count();
             truth.own += own as f64 / work.members as f64;
             truth.shared += if covers(work.ran) { untagged_only as f64 / jobs as f64 } else { 0.0 };
-            let mut queued = kernels.iter().filter(|k| owner(k) == Some(place) && covers(Window::new(k.launched, k.ran.start)));
+            let mut queued = kernels
+                .iter()
+                .filter(|k| owner(k) == Some(place) && covers(Window::new(k.launched, k.ran.start)));
             truth.wait += f64::from(own == 0 && queued.any(|kernel| has_tagged(kernel.device)));
         }
     }
@@ -113,7 +134,9 @@ fn agrees_with_the_naive_model_and_accounts_for_all_busy_time() {
         let (works, kernels) = scenario(&mut rng);
         let Harness { engine, records, .. } = attribute(&works, &kernels, &mut rng);
         let (truths, tagged, busy) = model(&works, &kernels);
-        let close = |what: &str, found: f64, wanted: f64| assert!((found - wanted).abs() < 1e-3, "seed {seed}, {what}: {found}, not {wanted}");
+        let close = |what: &str, found: f64, wanted: f64| {
+            assert!((found - wanted).abs() < 1e-3, "seed {seed}, {what}: {found}, not {wanted}")
+        };
 
         assert_eq!(records.len(), works.iter().map(|work| work.members).sum::<usize>(), "seed {seed}");
         for (work, truth) in works.iter().zip(truths) {
@@ -121,9 +144,16 @@ fn agrees_with_the_naive_model_and_accounts_for_all_busy_time() {
             close("time", figure(job, attr::GPU_TIME_MS), truth.own + truth.shared);
             close("shared", figure(job, attr::GPU_SHARED_MS), truth.shared);
             close("wait", figure(job, attr::WAIT_MS), truth.wait);
-            close("links", job.span.links.iter().filter_map(|link| link.attributes.number(attr::WAIT_MS)).sum(), truth.wait);
+            close(
+                "links",
+                job.span.links.iter().filter_map(|link| link.attributes.number(attr::WAIT_MS)).sum(),
+                truth.wait,
+            );
             let is_share = work.members > 1 || truth.shared > 0.0;
-            assert_eq!(job.span.attributes.text(attr::GPU_TIME_METHOD), Some(if is_share { "batch_share" } else { "kernels" }));
+            assert_eq!(
+                job.span.attributes.text(attr::GPU_TIME_METHOD),
+                Some(if is_share { "batch_share" } else { "kernels" })
+            );
             assert_eq!(job.span.attributes.get(attr::INCOMPLETE), None, "seed {seed}");
         }
         let total = |key| records.iter().map(|job| figure(job, key)).sum::<f64>();
@@ -136,10 +166,19 @@ fn agrees_with_the_naive_model_and_accounts_for_all_busy_time() {
 #[test]
 fn a_silent_probe_delays_a_job_only_so_long_and_marks_it() {
     let mut harness = Harness::default();
-    let began = ProbeEvent::Began { tag: 256, name: "f".into(), kind: WorkKind::Queued, members: vec![Member::default()] };
+    let began = ProbeEvent::Began {
+        tag: 256,
+        name: "f".into(),
+        kind: WorkKind::Queued,
+        members: vec![Member::default()],
+    };
     let ended = ProbeEvent::Ended { tag: 256, outcome: Outcome::Ok, error_type: None };
-    let events: [(Nanos, _); 4] =
-        [(0, ProbeEvent::Connected { pid: 1 }), (0, ProbeEvent::Tracing(Tracing::On)), (1, began), (SECOND, ended)];
+    let events: [(Nanos, _); 4] = [
+        (0, ProbeEvent::Connected { pid: 1 }),
+        (0, ProbeEvent::Tracing(Tracing::On)),
+        (1, began),
+        (SECOND, ended),
+    ];
     events.into_iter().for_each(|(at, event)| harness.handle(at, probe(event)));
     harness.run_until(4 * SECOND);
     assert_eq!(harness.records, []);

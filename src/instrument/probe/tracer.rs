@@ -8,6 +8,7 @@ use crate::session::Session;
 use crate::{buffers, contained, os};
 
 const KINDS: [u32; 3] = [cupti::KIND_CONCURRENT_KERNEL, cupti::KIND_MEMCPY, cupti::KIND_PEER_MEMCPY];
+const MAX_FUNCTION_ID: u32 = 1024;
 
 /// CUPTI while it traces for us.
 pub struct Tracer {
@@ -58,19 +59,20 @@ impl Tracer {
         let cupti = self.cupti;
         // SAFETY: all arguments are plain numbers or our subscription.
         unsafe {
-            match (self.subscriber, cupti.enable_api) {
-                (Some(subscriber), _) => cupti::driver_launch_ids().for_each(|id| {
-                    _ = (cupti.enable_callback)(on.into(), subscriber, cupti::DOMAIN_DRIVER, id)
-                }),
-                (None, Some([driver, runtime])) => {
-                    cupti::driver_launch_ids().for_each(|id| _ = driver(id, on.into()));
-                    cupti::runtime_launch_ids().for_each(|id| _ = runtime(id, on.into()));
+            if let Some(subscriber) = self.subscriber {
+                for id in cupti::driver_launch_ids() {
+                    (cupti.enable_callback)(on.into(), subscriber, cupti::DOMAIN_DRIVER, id);
                 }
-                (None, None) => {
-                    let switch = if on { cupti.enable } else { cupti.disable };
-                    switch(cupti::KIND_DRIVER);
-                    switch(cupti::KIND_RUNTIME);
-                }
+                return;
+            }
+            let switch = if on { cupti.enable } else { cupti.disable };
+            switch(cupti::KIND_DRIVER);
+            switch(cupti::KIND_RUNTIME);
+            // After a profiler, enabling single functions has no effect, but muting the rest does.
+            let Some([driver, runtime]) = cupti.enable_api.filter(|_| on) else { return };
+            for id in 1..MAX_FUNCTION_ID {
+                driver(id, cupti::driver_launch_ids().any(|launch| launch == id).into());
+                runtime(id, cupti::runtime_launch_ids().any(|launch| launch == id).into());
             }
         }
     }
@@ -113,9 +115,8 @@ extern "C" fn wall_clock() -> u64 {
 /// Runs on the app's thread at every launch.
 unsafe extern "C" fn on_launch(_: *mut c_void, domain: u32, _id: u32, data: *const CallbackData) {
     // SAFETY: for the driver's domain, CUPTI passes its callback data.
-    if let Some(data) =
-        (domain == cupti::DOMAIN_DRIVER).then(|| unsafe { &*data }).filter(|data| data.site == 0)
-    {
+    let data = (domain == cupti::DOMAIN_DRIVER).then(|| unsafe { &*data });
+    if let Some(data) = data.filter(|data| data.site == 0) {
         contained(|| Session::get().map(|session| session.launched(data.correlation)));
     }
 }

@@ -59,7 +59,7 @@ class Bound(Coroutine[Any, Any, Any]):
         return self.send(None)
 
     def __await__(self) -> Generator[Any, Any, Any]:
-        return self  # type: ignore[return-value]
+        return self
 
     def __getattr__(self, name: str) -> Any:
         # asyncio and AnyIO look at a task's frame, name and state.

@@ -48,11 +48,21 @@ def _event_member(event: Any) -> dict[str, Any]:
 
 
 def _event_name(queue: Any, event: Any) -> str:
-    return _name(None, event.fn) if hasattr(event, "fn") else _name(queue.server_app.get_blocks(), event.fn_index)
+    return (
+        _name(None, event.fn)
+        if hasattr(event, "fn")
+        else _name(queue.server_app.get_blocks(), event.fn_index)
+    )
 
 
 def _report_queued(queue: Any, event: Any, refused: bool) -> None:
-    probe.send("queued", member=_event_member(event), name=_event_name(queue, event), event=event._id, refused=refused)
+    probe.send(
+        "queued",
+        member=_event_member(event),
+        name=_event_name(queue, event),
+        event=event._id,
+        refused=refused,
+    )
 
 
 def patch_queueing(queueing: Any) -> None:
@@ -75,7 +85,9 @@ def patch_queueing(queueing: Any) -> None:
     @functools.wraps(process)
     async def process_events(self: Any, events: list[Any], *args: Any, **kwargs: Any) -> Any:
         alive = [event for event in events if getattr(event, "alive", True)]
-        work = alive and _safely(lambda: Work(_event_name(self, alive[0]), "queued", list(map(_event_member, alive))))
+        work = alive and _safely(
+            lambda: Work(_event_name(self, alive[0]), "queued", list(map(_event_member, alive)))
+        )
         if not work:
             return await process(self, events, *args, **kwargs)
         with work.as_current():
