@@ -24,10 +24,10 @@ make_venv() {
     cp "$2" "$venv/requirements.txt"
 }
 
-# Builds the release binary, and sets $gpuspan to it.
+# Builds the release binary, or the targets that the arguments name, and sets $gpuspan to it.
 build_gpuspan() {
     need cargo "Install Rust from https://rustup.rs."
-    cargo build --release --locked --manifest-path "$root/Cargo.toml"
+    cargo build --release --locked "$@" --manifest-path "$root/Cargo.toml"
     # shellcheck disable=SC2034
     gpuspan=${CARGO_TARGET_DIR:-$root/target}/release/gpuspan
 }

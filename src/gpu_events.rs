@@ -108,6 +108,21 @@ impl<T> EventTimer<T> {
     /// Calls `launch` and times what it puts on `stream`. If that cannot be done, as when the
     /// stream is being captured into a graph, `launch` is still called and `label` is dropped.
     pub fn time<R>(&self, stream: &CudaStream, label: T, launch: impl FnOnce() -> R) -> R {
+        self.time_with(stream, || label, launch)
+    }
+
+    /// Makes no label during a capture, when nothing runs.
+    pub(crate) fn time_with<R>(
+        &self,
+        stream: &CudaStream,
+        label: impl FnOnce() -> T,
+        launch: impl FnOnce() -> R,
+    ) -> R {
+        // SAFETY: the borrow keeps the stream alive.
+        if self.context.enter(|| unsafe { is_capturing(stream.cu_stream()) }).unwrap_or(false) {
+            return launch();
+        }
+        let label = label();
         // SAFETY: the borrow keeps the stream alive.
         let pair = unsafe { self.start(stream.cu_stream()) };
         let launched = launch();
@@ -174,9 +189,7 @@ impl<T> EventTimer<T> {
     unsafe fn record(&self, event: CUevent, stream: CUstream) -> bool {
         // SAFETY: the event is ours and the caller vouches for the stream.
         let recorded = self.context.enter(|| unsafe {
-            let free = result::stream::is_capturing(stream)?
-                == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-            if free { event::record(event, stream).map(|()| true) } else { Ok(false) }
+            if is_capturing(stream)? { Ok(false) } else { event::record(event, stream).map(|()| true) }
         });
         recorded.unwrap_or(false)
     }
@@ -184,6 +197,14 @@ impl<T> EventTimer<T> {
     fn state(&self) -> MutexGuard<'_, State<T>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// # Safety
+/// `stream` must be alive, or null for the default stream.
+unsafe fn is_capturing(stream: CUstream) -> Result<bool, DriverError> {
+    // SAFETY: the caller vouches for the stream.
+    Ok(unsafe { result::stream::is_capturing(stream) }?
+        != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
 }
 
 /// For the probe, which is a guest in a process whose contexts are not its own.

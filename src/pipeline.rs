@@ -17,11 +17,12 @@ const TICK: Duration = Duration::from_millis(50);
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
 const LOSS_REPORTS: Duration = Duration::from_secs(30);
 /// With the flush below, a shutdown takes under 5 s.
-const SETTLE_PATIENCE: Duration = Duration::from_millis(1200);
-const FLUSH_PATIENCE: Duration = Duration::from_millis(2500);
+const SETTLE_PATIENCE: Duration = Duration::from_millis(1500);
+const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Pipeline {
     pub hook_is_present: Arc<AtomicBool>,
+    pub has_jobs: Arc<AtomicBool>,
     stop: Arc<AtomicBool>,
     thread: JoinHandle<()>,
 }
@@ -32,19 +33,20 @@ impl Pipeline {
         otlp: Option<Otlp>,
         recorder: Option<recording::Writer>,
     ) -> std::io::Result<Self> {
-        let (hook_is_present, stop) = (Arc::<AtomicBool>::default(), Arc::<AtomicBool>::default());
+        let [hook_is_present, has_jobs, stop]: [Arc<AtomicBool>; 3] = Default::default();
         let worker = Worker {
             engine: Engine::default(),
             otlp,
             recorder,
             hook_is_present: hook_is_present.clone(),
+            has_jobs: has_jobs.clone(),
             losses: Losses::default(),
         };
         let stopping = stop.clone();
         let thread = std::thread::Builder::new()
             .name("pipeline".into())
             .spawn(move || worker.run(&inbox, &stopping))?;
-        Ok(Self { hook_is_present, stop, thread })
+        Ok(Self { hook_is_present, has_jobs, stop, thread })
     }
 
     /// Emits the jobs that are left and flushes.
@@ -75,6 +77,7 @@ struct Worker {
     otlp: Option<Otlp>,
     recorder: Option<recording::Writer>,
     hook_is_present: Arc<AtomicBool>,
+    has_jobs: Arc<AtomicBool>,
     losses: Losses,
 }
 
@@ -104,6 +107,7 @@ impl Worker {
             self.tick(inbox);
         }
         self.engine.finish(&mut |record| deliver(&mut self.otlp, &record));
+        line::background(self.engine.background()).inspect(|line| tracing::info!("{line}"));
         if let Some(Err(error)) = self.recorder.take().map(recording::Writer::finish) {
             tracing::warn!("the recording lacks its end: {error}");
         }
@@ -120,6 +124,7 @@ impl Worker {
             inbox.receive(left, |event| self.handle(event));
         }
         self.handle(Event { at: clock::now(), fact: Fact::Tick });
+        self.has_jobs.store(self.engine.has_jobs(), Ordering::Relaxed);
     }
 
     fn handle(&mut self, event: Event) {

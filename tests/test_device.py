@@ -48,6 +48,7 @@ def test_the_busiest_device_is_on_the_job_and_each_has_a_child(rig, doubles):
         "throttle_reasons": ["sw_power_cap", "sw_thermal"],
     }
     assert (job["gpu.time.method"], job["gpu.time_ms"]) == ("estimate", pytest.approx(0.6 * job.ms, rel=0.05))
+    assert job.events["gpu.throttled"]["gpu.device.throttle_reasons"] == ["sw_power_cap", "sw_thermal"]
     assert job.child("gpu 0")["gpu.device.utilization.mean"] == 0
 
 
@@ -60,7 +61,20 @@ def test_an_idle_device_gives_zero(rig, doubles):
         "estimate",
         [],
     )
-    assert job.children == []
+    assert (job.children, job.events, "gpu.energy_j" in job) == ([], {}, False)
+
+
+def test_idle_draw_is_kept_apart_from_the_jobs_energy(rig, doubles):
+    nvml = Nvml(rig.folder, {**IDLE, "energy": 70_000})
+    app = serve(rig, doubles, nvml)
+    app.wait_for("GPU 0")
+    request(app, seconds=1.5)
+    nvml.set({**BUSY, "energy": 270_000})
+    request(app)
+    job = request(app, seconds=3)
+    assert job["gpu.energy.idle_j"] == pytest.approx(70 * job.ms / 1000, rel=0.05)
+    # The counter is read every half second, and the job takes all that was drawn around its ends.
+    assert 200 * 2.9 < job["gpu.energy_j"] < 200 * (job.ms / 1000 + 1.2)
 
 
 def test_unsupported_figures_are_absent_and_named_once(rig, doubles):
@@ -92,5 +106,8 @@ def test_a_real_device_reports_every_figure(rig):
     app.wait_for("GPU 0")
     job = request(app)
     print(job.attributes)
-    assert len([key for key in gpu_figures(job) if key.startswith("gpu.device.")]) == 11
+    assert len([key for key in gpu_figures(job) if key.startswith("gpu.device.")]) >= 11
+    assert job["gpu.energy_j"] + job.attributes.get("gpu.energy.idle_j", 0) == pytest.approx(
+        job["gpu.device.power.mean_w"] * job.ms / 1000, rel=0.25
+    )
     assert 5 < job["gpu.device.power.mean_w"] < 1500

@@ -143,8 +143,17 @@ def test_an_upload_is_a_child_of_its_job(app, tmp_path):
 @ways()
 def test_the_second_job_waits_in_the_queue(app):
     app.client("nap", 1, copies=2)
-    waits = sorted(app.sink.take("gradio nap")["gradio.queue_ms"] for _ in range(2))
-    assert waits[0] < 500 < waits[1]
+    first, second = sorted(
+        (app.sink.take("gradio nap") for _ in range(2)), key=lambda job: job["gradio.queue_ms"]
+    )
+    assert first["gradio.queue_ms"] < 500 < second["gradio.queue_ms"]
+    assert (second["gradio.queue.blocker.name"], second["gradio.queue.blocker.trace_id"]) == (
+        "gradio nap",
+        first.trace,
+    )
+    ((trace, link),) = second.links
+    assert (trace, link["gpuspan.link.kind"], first.links) == (first.trace, "queue", [])
+    assert 500 < link["gradio.queue_ms"] <= second["gradio.queue_ms"]
 
 
 @ways()
@@ -218,7 +227,9 @@ def test_each_member_of_a_batch_has_its_span(app):
     jobs = [app.sink.take("gradio together", trace) for trace in traces]
     assert max(sizes) > 1
     assert [job.outcome for job in jobs] == ["ok"] * 3
-    assert [len(job.links) + 1 for job in jobs] == (sizes if app.hooked else [1, 1, 1])
+    assert [1 + sum(link["gpuspan.link.kind"] == "batch" for _, link in job.links) for job in jobs] == (
+        sizes if app.hooked else [1, 1, 1]
+    )
 
 
 @ways(since=5)
@@ -255,6 +266,34 @@ def test_mcp(app, tool, argument, outcome, transport):
     job = app.sink.take(f"gradio {tool}", posted.headers["x-trace-id"])
     assert (job.outcome, job["gradio.via"], "preprocess" in names(job)) == (outcome, "mcp", app.hooked)
     assert app.sink.untaken() == []
+
+
+@pytest.mark.parametrize("major", [4, 5, 6])
+def test_a_job_cancelled_in_the_queue_is_one_job_even_if_it_runs(apps, major):
+    app = apps((major, "run"))
+    running, queued = Session(app.url), Session(app.url)
+    running.join("nap", "2.5")
+    joined = queued.join("nap", "0.1")
+    queued.cancel("nap", joined)
+    running.finish()
+    app.sink.take(trace=Session(app.url).call("nap", "0.5")[0])
+    spans = [span for span in app.sink.untaken() if span.trace == joined.headers["x-trace-id"]]
+    assert [span.outcome for span in spans if "gpuspan.job" in span] == ["cancelled"]
+    assert [span.name for span in spans if "gpuspan.late" in span] == ["late nap"] * (major < 6)
+
+
+@ways(since=5)
+def test_a_validator_neither_names_nor_loses_the_job(app):
+    session = Session(app.url)
+    refused = session.join("checked", "-1")
+    assert refused.status_code == 422
+    assert app.sink.take("gradio checked", refused.headers["x-trace-id"]).outcome == "rejected"
+    joined = session.join("checked", "1")
+    with session.listen() as until:
+        until("process_starts")
+        session.cancel("checked", joined)
+        until("process_completed")
+    assert app.sink.take("gradio checked", joined.headers["x-trace-id"]).outcome == "cancelled"
 
 
 def test_a_job_that_bypasses_the_proxy_is_still_traced(apps):

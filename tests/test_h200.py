@@ -3,10 +3,11 @@
 import csv
 import lzma
 import random
+import re
 
 import pytest
 from support import TESTS
-from support.recordings import replay, write_recording
+from support.recordings import gpuspan, replay, write_recording
 
 MS = 1_000_000
 DEVICE = "GPU-h200"
@@ -42,9 +43,7 @@ def replay_with_ticks(tmp_path, events):
     return {int(job["span_id"], 16): job["attributes"] for job in jobs}
 
 
-@pytest.mark.parametrize("poll_ms", [20, 50])
-def test_the_nvml_estimate_for_one_user_is_within_15_percent(tmp_path, poll_ms):
-    requests, readings = rows("one-user-requests.csv"), rows("one-user-nvml.csv.xz")
+def device_events(readings, poll_ms):
     info = {"index": 0, "utilization_window": 200 * MS, "power_window": 100 * MS}
     events, due = [(readings[0]["unix_ns"], {"device": {"found": info}})], 0
     for row in readings:
@@ -52,6 +51,13 @@ def test_the_nvml_estimate_for_one_user_is_within_15_percent(tmp_path, poll_ms):
             due = max(due + poll_ms * MS, row["unix_ns"])
             reading = {"utilization_percent": row["util_pct"], "power_mw": row["power_instant_mw"]}
             events.append((row["unix_ns"], {"device": {"read": {"index": 0, "reading": reading}}}))
+    return events
+
+
+@pytest.mark.parametrize("poll_ms", [20, 50])
+def test_the_nvml_estimate_for_one_user_is_within_15_percent(tmp_path, poll_ms):
+    requests, readings = rows("one-user-requests.csv"), rows("one-user-nvml.csv.xz")
+    events = device_events(readings, poll_ms)
     jobs = replay_with_ticks(
         tmp_path, events + [event for request in requests for event in exchange(request)]
     )
@@ -63,6 +69,28 @@ def test_the_nvml_estimate_for_one_user_is_within_15_percent(tmp_path, poll_ms):
     error /= sum(request["kernel_ns"] for request in requests)
     print(f"polled every {poll_ms} ms: off by {error:.1%}")
     assert error <= 0.15
+
+
+def test_the_shares_of_energy_add_up_to_the_counter(tmp_path):
+    requests, readings = rows("one-user-requests.csv"), rows("one-user-nvml.csv.xz")
+    samples = readings[::28]
+    events = device_events(readings, 50) + [event for request in requests for event in exchange(request)]
+    for row in samples:
+        events.append(
+            (
+                row["unix_ns"] + 1,
+                {"device": {"sampled": {"index": 0, "sample": {"energy_mj": row["energy_mj"]}}}},
+            )
+        )
+    jobs = replay_with_ticks(tmp_path, events)
+    background = float(re.search(r"([\d.]+) J", gpuspan("replay", tmp_path / "h200.jsonl").stderr)[1])
+    charged = sum(job["gpu.energy_j"] + job["gpu.energy.idle_j"] for job in jobs.values())
+    assert charged + background == pytest.approx(
+        (samples[-1]["energy_mj"] - samples[0]["energy_mj"]) / 1000, abs=0.1
+    )
+    # Request 5 kept the card busy for 2 s, and request 1 hardly touched it for 18.
+    assert jobs[5]["gpu.energy_j"] > 3 * jobs[5]["gpu.energy.idle_j"]
+    assert jobs[1]["gpu.energy_j"] < 0.1 * jobs[1]["gpu.energy.idle_j"]
 
 
 def probe(event):

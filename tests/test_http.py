@@ -14,8 +14,8 @@ from support.gradio import traceparent
 from support.processes import Rig
 
 
-def serve(rig, **environment):
-    return rig.serve(lambda port: app_command("http_app.py", port), "proxy", **environment)
+def serve(rig, mode="proxy", **environment):
+    return rig.serve(lambda port: app_command("http_app.py", port), mode, **environment)
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +69,7 @@ def test_an_exchange_follows_the_conventions_and_the_app_continues_it(app):
         "network.protocol.version": "1.1",
         "user_agent.original": "tests",
     }.items()  # fmt: skip
+    assert b"Content-Length" in dict(answer.headers.raw)
     assert (span.parent, span.children) == ("", [])
     assert "hush" not in "".join(app.sink.bodies)
 
@@ -83,6 +84,7 @@ def test_an_exchange_follows_the_conventions_and_the_app_continues_it(app):
         # These only look like Gradio's.
         ("POST", "/api/generate", "POST /api/generate", "ok", None),
         ("POST", "/upload", "POST /upload", "ok", None),
+        ("GET", "/v1/stream/chat", "GET /v1/stream/chat", "ok", None),
         ("GET", "/config", "GET /config", "ok", None),
         ("GET", "/assets/logo", "GET /assets/logo", "ok", None),
     ],
@@ -108,12 +110,13 @@ def test_while_the_app_loads_clients_get_a_clear_502(rig):
     assert httpx.get(app.wait_for(r"http://\S+/healthz")[0]).text == "ok\n"
 
 
-def test_sigterm_drains_flushes_and_exits(rig):
-    app = serve(rig, OTEL_BSP_SCHEDULE_DELAY=60_000)
+@pytest.mark.parametrize(("mode", "status"), [("proxy", 0), ("run", 143)])
+def test_sigterm_drains_flushes_and_exits(rig, mode, status):
+    app = serve(rig, mode, OTEL_BSP_SCHEDULE_DELAY=60_000)
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(httpx.get, f"{app.url}/slow?sleep=2")
         time.sleep(0.7)
         app.popen.send_signal(signal.SIGTERM)
         assert slow.result().status_code == 200
-    assert app.popen.wait(5) == 0
+    assert app.popen.wait(5) == status
     assert app.sink.take("GET /slow", seconds=0).outcome == "ok"

@@ -1,48 +1,18 @@
 """The probe against kernels of known length: on the doubles and, with `-m gpu`, on a real GPU."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
+import signal
 
 import pytest
-from support import app_command
-from support.doubles import IDLE, Nvml
+from support import GPUSPAN, TESTS, app_command, eventually, free_port
+from support.gpu import REAL, assert_exact, at_once, gpu_environment, run, serve
 from support.gradio import Session
 from support.processes import Rig
-
-REAL = pytest.param("real", marks=pytest.mark.gpu)
-
-
-def serve(rig, doubles, gpu, options=(), **environment):
-    if gpu == "real":
-        environment["GPUSPAN_CUPTI"] = os.environ.get("TEST_CUPTI")
-    else:
-        environment |= doubles.environment(Nvml(rig.folder, IDLE, IDLE), cupti=gpu)
-    sidecar = rig.serve(lambda port: app_command("gpu_app.py", port), options=options, **environment)
-    sidecar.wait_for("Running on")
-    return sidecar
 
 
 @pytest.fixture(scope="module", params=["12", "13", REAL])
 def app(request, doubles):
     with Rig() as rig:
         yield serve(rig, doubles, request.param)
-
-
-def run(app, name, *data):
-    trace, _ = Session(app.url).call(name, *data)
-    return app.sink.take(trace=trace)
-
-
-def at_once(app, orders):
-    with ThreadPoolExecutor(len(orders)) as users:
-        return list(users.map(lambda order: run(app, *order), orders))
-
-
-def assert_exact(job, count, ms):
-    print(f"{job.name}: {job['gpu.time_ms']:.3f} ms for {count * ms} ms")
-    assert (job["gpu.time.method"], job["gpu.kernel.count"]) == ("kernels", count)
-    assert job["gpu.time_ms"] == pytest.approx(count * ms, rel=0.01)
-    assert "gpuspan.incomplete" not in job
 
 
 def test_four_users_each_get_their_own_kernel_time(app):
@@ -142,3 +112,35 @@ def test_devices_are_matched_by_uuid_not_by_ordinal(rig, doubles):
     assert (first["gpu.device.index"], second["gpu.device.index"]) == (1, 0)
     assert first.child("gpu 1")["gpu.busy_ms"] == pytest.approx(200, rel=0.001)
     assert "gpu.busy_ms" not in first.child("gpu 0")
+
+
+def test_the_probe_steps_aside_for_a_profiler_and_resumes(rig, doubles):
+    app = serve(rig, doubles, "13", PYTHONPATH=TESTS / "doubles/python")
+    for _ in range(2):
+        job = run(app, "profiled", 3, 10)
+        assert (job.output, job["gpu.time.method"], job["gpuspan.probe.paused"]) == (
+            "recorded",
+            "events",
+            True,
+        )
+        orders = [("plain", 400, 1), ("thread", 10, 5)]
+        for job, (_, count, ms) in zip(at_once(app, orders), orders, strict=True):
+            assert_exact(job, count, ms)
+
+
+def test_a_stalled_sidecar_does_not_hold_up_the_app(rig, doubles):
+    port, environment = free_port(), gpu_environment(rig, doubles, "13")
+    proxy = rig.gpuspan("proxy", "--upstream", port, **environment)
+    rig.start([GPUSPAN, "exec", "--", *app_command("gpu_app.py", port)], **environment).wait_for("Running on")
+    assert_exact(run(proxy, "plain", 3, 10), 3, 10)
+    proxy.popen.send_signal(signal.SIGSTOP)
+    try:
+        # Far more records than the socket holds.
+        for _ in range(3):
+            direct = Session(f"http://127.0.0.1:{port}")
+            direct.join("plain", 100_000, 0.002)
+            assert direct.finish()["success"]
+    finally:
+        proxy.popen.send_signal(signal.SIGCONT)
+    eventually(lambda: run(proxy, "plain", 3, 10).attributes.get("gpu.kernel.count") == 3)
+    proxy.wait_for(r"lost so far: 0 spans in export, [1-9]\d* records in the probe")

@@ -74,6 +74,17 @@ sys.exit(40 + len(seen))"""
     os.close(terminal)
 
 
+def test_a_signal_to_the_whole_group_reaches_the_app_once(rig, options):
+    code = """
+import os, signal, time
+seen = []
+signal.signal(signal.SIGTERM, lambda *_: seen.append(1))
+os.killpg(0, signal.SIGTERM)
+time.sleep(1)
+exit(40 + len(seen))"""
+    assert rig.start(["setsid", GPUSPAN, "run", *options, *python(code)]).popen.wait(10) == 41
+
+
 @pytest.mark.parametrize(("ending", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_no_orphan_is_left(rig, options, ending, status):
     stubborn = "import os, signal, time; os.setsid(); signal.signal(15, signal.SIG_IGN)"
@@ -123,6 +134,7 @@ def test_exec_reports_to_a_proxy_that_starts_later_and_restarts(rig):
         (["--listen", "many"], {}, "a port from 0 to 65535"),
         (["--upstream", "https://127.0.0.1:1"], {}, "Put TLS in front of gpuspan"),
         (["--listen", "7", "--upstream", "7"], {}, "use `gpuspan run`"),
+        (["--price-per-hour", "$2"], {}, "no currency"),
         (["--record", __file__], {}, "Give --record a new file"),
         ([], {"OTEL_TRACES_EXPORTER": "zipkin"}, "Use otlp, console or none"),
         (

@@ -1,11 +1,10 @@
-"""Whisper and PyTorch on a real GPU."""
+"""Whisper, PyTorch, CuPy and JAX on a real GPU."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import app_command
-from support.gradio import Session
+from support.gpu import assert_exact, at_once, run
 from support.processes import Rig
 
 pytestmark = pytest.mark.gpu
@@ -19,20 +18,15 @@ def app():
         yield sidecar
 
 
-def run(app, name, *data):
-    trace, output = Session(app.url).call(name, *data)
-    return app.sink.take(trace=trace), output
-
-
 def test_whisper_requests_show_their_kernels_alone_and_among_four_users(app):
     run(app, "transcribe", 8, 20)
-    alone, _ = run(app, "transcribe", 8, 20)
+    alone = run(app, "transcribe", 8, 20)
     names = [child["gpu.kernel.name"] for child in alone.children if child.name.startswith("kernel ")]
     assert len(names) == 10
     assert not any(name.startswith("_Z") for name in names)
     assert alone["gpu.copy.bytes"] >= 8 * 80 * 3000 * 2
-    with ThreadPoolExecutor(4) as users:
-        jobs = [job for job, _ in users.map(lambda _: run(app, "transcribe", 8, 20), range(4))]
+    assert alone["gpu.energy_j"] > 0
+    jobs = at_once(app, [("transcribe", 8, 20)] * 4)
     print([(job["gpu.kernel.count"], job["gpu.time_ms"], job.ms) for job in [alone, *jobs]])
     for job in jobs:
         assert (job["gpu.time.method"], job["gpu.kernel.count"]) == ("kernels", alone["gpu.kernel.count"])
@@ -41,23 +35,47 @@ def test_whisper_requests_show_their_kernels_alone_and_among_four_users(app):
 
 def test_torch_graphs(app):
     run(app, "graphed", 1, 1)
-    job, _ = run(app, "graphed", 50, 4)
+    job = run(app, "graphed", 50, 4)
     assert max(child["gpu.kernel.count"] for child in job.children if child.name.startswith("kernel ")) == 200
 
 
 def test_torch_profiler_works_agrees_with_us_and_we_resume(app):
-    before, _ = run(app, "transcribe", 8, 20)
+    before = run(app, "transcribe", 8, 20)
     for _ in range(2):
-        job, output = run(app, "profiled", 8, 20)
-        profiler = json.loads(output)
-        after, _ = run(app, "transcribe", 8, 20)
+        job = run(app, "profiled", 8, 20)
+        profiler = json.loads(job.output)
+        after = run(app, "transcribe", 8, 20)
         print(
             profiler, [(ours["gpu.kernel.count"], ours["gpu.time_ms"], ours.ms) for ours in (before, after)]
         )
-        assert job["gpu.time.method"] == "events"
+        assert (job["gpu.time.method"], job["gpuspan.probe.paused"]) == ("events", True)
         assert profiler["count"] == before["gpu.kernel.count"] == after["gpu.kernel.count"]
         assert profiler["linked"] >= profiler["count"]
         assert (after["gpu.time.method"], after["gpu.time_ms"]) == (
             "kernels",
             pytest.approx(profiler["ms"], rel=0.1),
         )
+
+
+def test_cupy_and_jax(rig):
+    app = rig.serve(
+        lambda port: app_command("frameworks_app.py", port), XLA_PYTHON_CLIENT_PREALLOCATE="false"
+    )
+    app.wait_for("Running on")
+    once = run(app, "by_jax", 1, 0)
+    *by_cupy, by_jax = at_once(
+        app, [("by_cupy", 20, 10), ("by_cupy", 50, 3), ("by_cupy", 4, 50), ("by_jax", 30, 0)]
+    )
+    print(
+        "JAX:",
+        [
+            (job["gpu.time.method"], job.attributes.get("gpu.kernel.count"), job["gpu.time_ms"])
+            for job in (once, by_jax)
+        ],
+    )
+    for job, order in zip(by_cupy, [(20, 10), (50, 3), (4, 50)], strict=True):
+        assert_exact(job, *order)
+    assert (by_jax["gpu.time.method"], by_jax["gpu.kernel.count"]) == (
+        "kernels",
+        30 * once["gpu.kernel.count"],
+    )

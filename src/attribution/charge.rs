@@ -3,39 +3,63 @@
 use super::Engine;
 use super::devices::Running;
 use super::share::{Occupancy, time_within};
-use crate::model::{Nanos, SpanId, Tag, Window};
+use super::timeline::Wait;
+use crate::model::{Nanos, Tag, Window};
 
 /// Waiting for any further job still counts in the total.
 const MAX_BLOCKERS: usize = 256;
 
 impl Engine {
+    /// Stops wherever an energy counter was read, so that each reading meets its own kernels.
     pub(super) fn charge_until(&mut self, until: Nanos) {
+        while let Some(stop) =
+            self.devices.next_bill(self.timeline.swept_until()).filter(|stop| *stop < until)
+        {
+            self.charge_step(stop);
+        }
+        self.charge_step(until);
+    }
+
+    fn charge_step(&mut self, until: Nanos) {
         let range = Window::new(self.timeline.swept_until(), until);
         let works = &self.jobs.works;
         // A thread can outlive the job that started it; what it launches then is nobody's.
         let swept = self.timeline.advance(range.end, |tag, launched| {
             works.get(&tag).is_some_and(|work| work.ended.as_ref().is_none_or(|end| launched <= end.at))
         });
-        for (&(waiter, blocker), &nanos) in &swept.waits {
-            self.charge_wait(waiter, blocker, nanos);
+        for (&(waiter, blocker), &wait) in &swept.waits {
+            self.charge_wait(waiter, blocker, wait);
+        }
+        for (&(tag, device), &nanos) in &swept.busy {
+            let index = self.devices.index_of(self.probes.device_uuid(device));
+            let (Some(work), Some(index)) = (self.jobs.works.get(&tag), index) else { continue };
+            for member in &work.members {
+                self.jobs.open.entry(member.span).and_modify(|job| {
+                    job.devices.entry(index).or_default().energy.unbilled_ns +=
+                        nanos as f64 / work.members.len() as f64;
+                });
+            }
         }
 
-        let windows: Vec<(SpanId, Option<Window>)> =
-            self.jobs.open.iter().map(|(id, job)| (*id, self.jobs.view(job).running())).collect();
+        let windows: Vec<_> = self.jobs.open.values().map(|job| self.jobs.view(job).running()).collect();
         let mut running: Vec<_> = self
             .jobs
             .open
             .values_mut()
             .zip(windows)
-            .filter_map(|(job, (_, window))| Some((job, window?)))
+            .filter_map(|(job, window)| Some((job, window?)))
             .collect();
-
         let occupancy = Occupancy::new(range, running.iter().map(|(_, window)| *window));
         for (device, untagged) in &swept.untagged {
             let split = occupancy.split(|segment| time_within(untagged, segment) as f64);
+            let index = self.devices.index_of(self.probes.device_uuid(*device));
             self.background_ns += split.unclaimed;
+            index.inspect(|index| self.devices.add_background(*index, split.unclaimed));
             for ((job, _), share) in running.iter_mut().zip(split.shares).filter(|(_, share)| *share > 0.0) {
                 *job.gpu.shared_ns.entry(*device).or_default() += share;
+                if let Some(index) = index {
+                    job.devices.entry(index).or_default().energy.unbilled_ns += share;
+                }
             }
         }
         let coverage = self.probes.take_coverage(range.end);
@@ -47,25 +71,34 @@ impl Engine {
             }
         }
 
-        let mut running: Vec<_> =
-            running.into_iter().map(|(job, window)| Running { window, devices: &mut job.devices }).collect();
-        self.devices.charge(range.end, &mut running);
+        let running = running.into_iter().map(|(job, window)| Running {
+            window,
+            has_kernels: job.gpu.coverage.is_whole(),
+            devices: &mut job.devices,
+        });
+        self.devices.charge(range.end, &mut running.collect::<Vec<_>>());
     }
 
     /// Every member of a batch waits in full; the blame for a batch is split.
-    fn charge_wait(&mut self, waiter: Tag, blocker: Tag, nanos: f64) {
+    fn charge_wait(&mut self, waiter: Tag, blocker: Tag, wait: Wait) {
         let (Some(waiter), Some(blocker)) = (self.jobs.works.get(&waiter), self.jobs.works.get(&blocker))
         else {
             return;
         };
-        let share = nanos / blocker.members.len() as f64;
+        let part = 1.0 / blocker.members.len() as f64;
         for victim in &waiter.members {
             for culprit in blocker.members.iter().filter(|culprit| culprit.span != victim.span) {
-                self.jobs.open.entry(culprit.span).and_modify(|job| job.gpu.wait_caused_ns += share);
+                self.jobs
+                    .open
+                    .entry(culprit.span)
+                    .and_modify(|job| job.gpu.wait_caused_ns += part * wait.total());
                 let Some(job) = self.jobs.open.get_mut(&victim.span) else { continue };
                 let blockers = &mut job.gpu.blockers;
                 if blockers.len() < MAX_BLOCKERS || blockers.contains_key(&culprit.span) {
-                    blockers.entry(culprit.span).or_insert_with(|| (culprit.clone(), 0.0)).1 += share;
+                    let (_, sum) =
+                        blockers.entry(culprit.span).or_insert_with(|| (culprit.clone(), Wait::default()));
+                    sum.kernel += part * wait.kernel;
+                    sum.copy += part * wait.copy;
                 }
             }
         }

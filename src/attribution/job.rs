@@ -4,12 +4,16 @@ use std::collections::BTreeMap;
 
 use super::devices::DeviceUsage;
 use super::probes::Coverage;
+use super::timeline::Wait;
 use super::uploads::Uploaded;
 use super::usage::DeviceId;
 use crate::model::{
-    Answer, Call, Digest, Nanos, Outcome, Phase, Request, Response, Role, SpanContext, SpanId, Tag, TraceId,
-    Verdict, Window, WorkKind,
+    Answer, Call, Digest, Function, HostUse, Nanos, Outcome, Phase, Request, Response, Role, SECOND,
+    SpanContext, SpanId, Tag, TraceId, Verdict, Window, WorkKind,
 };
+
+/// How long the app is taken to work on a WebSocket after bytes have passed.
+const TRAFFIC_ECHO: Nanos = SECOND;
 
 pub struct Job {
     pub context: SpanContext,
@@ -20,6 +24,10 @@ pub struct Job {
     pub queue: QueueState,
     pub hook: HookState,
     pub works: Vec<Tag>,
+    /// A WebSocket's latest spell of traffic.
+    pub traffic: Window,
+    /// Whether this is what a job went on to do after its own span was emitted.
+    pub is_late: bool,
     pub uploads: Option<Uploaded>,
     pub gpu: GpuState,
     pub devices: BTreeMap<u32, DeviceUsage>,
@@ -43,6 +51,7 @@ pub struct HookState {
     pub user: Option<String>,
     pub session: Option<Digest>,
     pub queued_at: Option<Nanos>,
+    pub slot: Option<Digest>,
     pub refused: bool,
 }
 
@@ -52,7 +61,7 @@ pub struct GpuState {
     pub coverage: Coverage,
     pub shared_ns: BTreeMap<DeviceId, f64>,
     pub most_at_once: u32,
-    pub blockers: BTreeMap<SpanId, (JobRef, f64)>,
+    pub blockers: BTreeMap<SpanId, (JobRef, Wait)>,
     pub wait_caused_ns: f64,
 }
 
@@ -66,6 +75,7 @@ pub struct JobRef {
 
 /// One call of the app's function, as the hook saw it.
 pub struct Work {
+    pub tag: Tag,
     pub probe: u32,
     pub kind: WorkKind,
     /// More than one for a batch.
@@ -73,14 +83,25 @@ pub struct Work {
     pub began_at: Nanos,
     pub ended: Option<WorkEnd>,
     pub phases: BTreeMap<Phase, Steps>,
-    pub events_ns: Option<Nanos>,
+    pub stages: BTreeMap<Tag, Stage>,
+    /// By CUDA events, under the work's own tag and under each stage's.
+    pub events_ns: BTreeMap<Tag, Nanos>,
 }
 
+pub struct Stage {
+    pub parent: Tag,
+    pub name: String,
+    pub steps: Steps,
+}
+
+#[derive(Default)]
 pub struct WorkEnd {
     pub at: Nanos,
     /// `None` if the probe went away first.
     pub outcome: Option<Outcome>,
     pub error_type: Option<String>,
+    pub route: Option<String>,
+    pub host: Option<HostUse>,
 }
 
 /// A phase, which a generator goes through once for each value.
@@ -115,6 +136,8 @@ impl Job {
             queue: QueueState::default(),
             hook: HookState::default(),
             works: Vec::new(),
+            traffic: Window::new(opened_at, opened_at + TRAFFIC_ECHO),
+            is_late: false,
             uploads: None,
             gpu: GpuState::default(),
             devices: BTreeMap::new(),
@@ -136,8 +159,27 @@ impl Job {
     pub fn answers_later(&self) -> bool {
         self.call().is_some_and(|call| match call.answer {
             Answer::Ticket(_) => true,
-            Answer::Unread => self.queue.ticket.is_some() && !self.hook.refused,
+            Answer::Unread => self.queue.ticket.is_some() && !self.hook.refused && !self.was_turned_away(),
             Answer::Result(_) => false,
+        })
+    }
+
+    fn was_turned_away(&self) -> bool {
+        self.response().and_then(|response| response.status).is_some_and(|status| status >= 400)
+    }
+
+    pub fn saw_traffic(&mut self, at: Nanos) {
+        let start = if at <= self.traffic.end { self.traffic.start } else { at };
+        self.traffic = Window::new(start, at + TRAFFIC_ECHO);
+    }
+
+    /// Jobs with the same one take turns. The wire shows only that those of one function do.
+    pub fn slot(&self) -> Option<Digest> {
+        self.hook.slot.or_else(|| match self.call()?.function {
+            Function::Indexed { app, index } if self.answers_later() => {
+                Some(Digest(app.0 ^ u64::from(index)))
+            }
+            _ => None,
         })
     }
 

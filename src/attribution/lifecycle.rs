@@ -56,7 +56,11 @@ pub struct View<'a> {
 }
 
 impl<'a> View<'a> {
-    pub fn new(job: &'a Job, all: Vec<&'a Work>) -> Self {
+    pub fn new(job: &'a Job, mut all: Vec<&'a Work>) -> Self {
+        // An app that has Gradio mounted in it sees Gradio's requests as its own too.
+        if job.call().is_some() || job.hook.name.is_some() {
+            all.retain(|work| work.kind != WorkKind::Http);
+        }
         let queued = job.request.as_ref().is_some_and(|request| request.expect == Expect::Queued)
             || all.iter().any(|work| work.kind == WorkKind::Queued);
         let main = all.iter().copied().filter(|work| !queued || work.kind == WorkKind::Queued).collect();
@@ -65,6 +69,15 @@ impl<'a> View<'a> {
 
     pub fn is_gradio(&self) -> bool {
         self.job.call().is_some() || self.job.hook.name.is_some()
+    }
+
+    /// As opposed to Gradio's plumbing.
+    pub fn is_job(&self) -> bool {
+        self.is_gradio()
+            || match self.job.response() {
+                Some(response) => response.role == Role::Plain,
+                None => self.job.request.as_ref().is_some_and(|request| request.expect != Expect::Plumbing),
+            }
     }
 
     /// When the app was working on it, as far as is known so far.
@@ -76,6 +89,10 @@ impl<'a> View<'a> {
             each.reduce(Window::hull)
         };
         let job = self.job;
+        if job.request.as_ref().is_some_and(|request| request.expect == Expect::Socket) {
+            let closed_at = job.closed.as_ref().map_or(ONGOING, |(at, _)| *at);
+            return Some(Window::new(job.traffic.start, job.traffic.end.min(closed_at)));
+        }
         if !self.main.is_empty() {
             return windows(&self.main);
         }
@@ -210,6 +227,8 @@ fn reconcile(wire: Ending, hook: Ending) -> Ending {
         (_, None) if connection_died => Ending::crash(wire.at),
         (_, None) => Ending { incomplete: true, ..wire },
         (Some(Outcome::Crashed), _) => wire,
+        // The app turned the exception into a refusal.
+        (Some(Outcome::Rejected), _) => wire,
         (None, _) | (_, Some(Outcome::Error)) => Ending { at: wire.at, ..hook },
         _ => wire,
     }

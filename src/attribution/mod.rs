@@ -12,23 +12,26 @@ mod probes;
 mod report;
 mod routes;
 mod share;
+mod slots;
 #[cfg(test)]
 mod tests;
 mod timeline;
 mod uploads;
 mod usage;
-mod utilization;
 
 use std::collections::HashMap;
 
 use self::devices::Devices;
+use self::job::{JobRef, WorkEnd};
 use self::jobs::Jobs;
 use self::lifecycle::{Ending, View};
 use self::probes::Probes;
 use self::routes::Routes;
+use self::slots::Slots;
 use self::timeline::{Item, Kind, Timeline};
 use crate::model::{
-    Activity, Digest, Event, Fact, Function, MILLISECOND, Nanos, Outcome, ProbeEvent, Record, SECOND, SpanId,
+    Activity, Digest, Event, Expect, Fact, Function, MILLISECOND, Nanos, Outcome, ProbeEvent, Record, SECOND,
+    SpanId, Window, work_of,
 };
 
 /// Beyond this many open jobs and exchanges, the oldest are emitted as they are.
@@ -49,6 +52,8 @@ pub struct Engine {
     timeline: Timeline,
     devices: Devices,
     routes: Routes,
+    slots: Slots,
+    price_per_hour: Option<f64>,
     functions: HashMap<(Digest, u32), Option<String>>,
     unix_offset: i64,
     app_exited_at: Option<Nanos>,
@@ -64,6 +69,8 @@ impl Engine {
             Fact::Clock { unix_ns } => self.unix_offset = (unix_ns as i64).wrapping_sub(at as i64),
             Fact::Tick => self.tick(at, emit),
             Fact::Opened(request) => self.jobs.opened(at, request),
+            Fact::Traffic(id) => drop(self.jobs.open.entry(id).and_modify(|job| job.saw_traffic(at))),
+            Fact::Price(price) => self.price_per_hour = Some(price),
             Fact::Closed(response) => self.jobs.closed(at, response),
             Fact::Queue(event) => self.jobs.queue_event(at, event),
             Fact::Functions { app, names } => {
@@ -72,10 +79,23 @@ impl Engine {
                 }
                 self.functions.extend(names.into_iter().map(|(index, name)| ((app, index), name)));
             }
-            Fact::Device(event) => self.devices.handle(at, *event),
+            Fact::Device(event) => self.devices.handle(at, *event, |pid| self.probes.is_ours(pid)),
             Fact::Probe { probe, event } => self.probe_event(at, probe, *event),
             Fact::AppExited => self.app_exited_at = Some(at),
         }
+    }
+
+    /// Whether anything is open that a device's figures could be charged to.
+    pub fn has_jobs(&self) -> bool {
+        self.jobs
+            .open
+            .values()
+            .any(|job| job.request.as_ref().is_none_or(|request| request.expect != Expect::Plumbing))
+    }
+
+    /// What no job was charged: untagged kernel time in nanoseconds, and joules if there is a counter.
+    pub fn background(&self) -> (f64, Option<f64>) {
+        (self.background_ns, self.devices.background_joules())
     }
 
     /// Whether some job has ended and only waits for its figures.
@@ -100,7 +120,7 @@ impl Engine {
 
     fn probe_event(&mut self, at: Nanos, probe: u32, event: ProbeEvent) {
         match event {
-            ProbeEvent::Connected { .. } => self.probes.connect(probe, at),
+            ProbeEvent::Connected { pid } => self.probes.connect(probe, pid, at),
             ProbeEvent::Disconnected => {
                 self.probes.disconnect(probe, at);
                 self.jobs.probe_left(at, probe);
@@ -110,11 +130,7 @@ impl Engine {
             ProbeEvent::Lost { .. } => self.probes.lost_records(probe, at),
             ProbeEvent::KernelName { id, name } => self.probes.name_kernel(probe, id, name),
             ProbeEvent::Activity(activity) => self.add_activity(probe, &activity),
-            ProbeEvent::Timed { tag, elapsed } => {
-                if let Some(work) = self.jobs.works.get_mut(&tag) {
-                    work.events_ns = Some(work.events_ns.unwrap_or(0).saturating_add(elapsed));
-                }
-            }
+            ProbeEvent::Timed { tag, elapsed } => self.jobs.timed(tag, elapsed),
             ProbeEvent::Queued { member, name, ticket, refused } => {
                 self.jobs.queued(at, member, name, ticket, refused)
             }
@@ -122,7 +138,10 @@ impl Engine {
                 self.jobs.began(at, probe, tag, &name, kind, members)
             }
             ProbeEvent::Phase { tag, phase, window } => self.jobs.phase(tag, phase, window),
-            ProbeEvent::Ended { tag, outcome, error_type } => self.jobs.ended(at, tag, outcome, error_type),
+            ProbeEvent::Stage { tag, parent, name, window } => self.jobs.stage(tag, parent, name, window),
+            ProbeEvent::Ended { tag, outcome, error_type, route, host } => {
+                self.jobs.ended(tag, WorkEnd { at, outcome: Some(outcome), error_type, route, host });
+            }
         }
     }
 
@@ -133,7 +152,8 @@ impl Engine {
         let copies = activity.copies.iter().map(|op| (op, Kind::Copy { bytes: op.detail }));
         for (op, kind) in kernels.chain(copies) {
             if !self.timeline.add(Item { tag: op.tag, device, kind, launched: op.launched, ran: op.ran }) {
-                for member in self.jobs.works.get(&op.tag).into_iter().flat_map(|work| &work.members) {
+                for member in self.jobs.works.get(&work_of(op.tag)).into_iter().flat_map(|work| &work.members)
+                {
                     self.jobs.open.entry(member.span).and_modify(|job| job.gpu.coverage.lossy = true);
                 }
             }
@@ -168,8 +188,10 @@ impl Engine {
                 _ => false,
             });
         let work_ends = view.all.iter().filter_map(|work| work.ended.as_ref()).map(|end| end.at);
+        let kernel_ends =
+            view.all.iter().filter_map(|work| self.timeline.usage(work.tag)).map(|usage| usage.last_end);
         !view.is_working()
-            && settled >= work_ends.fold(ending.at, Nanos::max)
+            && settled >= work_ends.chain(kernel_ends).fold(ending.at, Nanos::max)
             && !view.job.works.iter().any(|tag| self.timeline.is_in_flight(*tag))
             && (!lacks_name || now > ending.at + NAME_DEADLINE)
     }
@@ -179,30 +201,50 @@ impl Engine {
         for id in ids {
             let Some(job) = self.jobs.open.get(&id) else { continue };
             let view = self.jobs.view(job);
-            let ending = match (view.ending(), self.app_exited_at) {
-                // The app took with it the jobs that were still waiting for it.
-                (None, Some(at)) => Ending::crash(at),
-                (Some(ending), Some(at)) if ending.outcome.is_none() || ending.final_at > at + 3 * SECOND => {
-                    Ending::crash(at)
-                }
-                (Some(ending), Some(at))
-                    if ending.error_type.as_deref() == Some("upstream_reset") && ending.at + SECOND > at =>
-                {
-                    Ending { outcome: Some(Outcome::Crashed), error_type: None, ..ending }
-                }
-                (Some(ending), _) => ending,
-                (None, None) => Ending::unknown(self.now),
-            };
+            let ending = self.last_word(&view);
             let sources = report::Sources {
+                jobs: &self.jobs,
+                slots: &self.slots,
                 timeline: &self.timeline,
                 probes: &self.probes,
                 devices: &self.devices,
                 functions: &self.functions,
+                price_per_hour: self.price_per_hour,
             };
-            if let Some(span) = report::span(&view, &ending, &sources, &mut self.routes) {
+            // Every open stream breaks when the app exits, and that is no news.
+            let is_news = self.app_exited_at.is_none() || view.is_job();
+            if let Some(span) =
+                is_news.then(|| report::span(&view, &ending, &sources, &mut self.routes)).flatten()
+            {
+                if let (Some(slot), Some(running)) = (job.slot(), view.running()) {
+                    let holder = JobRef { trace: job.context.trace, span: id, name: span.name.clone() };
+                    self.slots.remember(
+                        slot,
+                        holder,
+                        Window::new(running.start, running.end.min(span.window.end)),
+                    );
+                }
                 emit(Record { context: job.context.clone(), span, unix_offset: self.unix_offset });
             }
             self.jobs.remove(id).into_iter().for_each(|tag| self.timeline.forget(tag));
+        }
+    }
+
+    /// The ending of a job that is emitted now, ready or not.
+    fn last_word(&self, view: &View<'_>) -> Ending {
+        let Some(exited_at) = self.app_exited_at else {
+            return view.ending().unwrap_or(Ending::unknown(self.now));
+        };
+        match view.ending() {
+            Some(ending)
+                if ending.error_type.as_deref() == Some("upstream_reset")
+                    && ending.at + SECOND > exited_at =>
+            {
+                Ending { outcome: Some(Outcome::Crashed), error_type: None, ..ending }
+            }
+            Some(ending) if ending.outcome.is_some() && ending.final_at <= exited_at + 3 * SECOND => ending,
+            // The app took with it the jobs that were still waiting for it.
+            _ => Ending::crash(exited_at),
         }
     }
 }

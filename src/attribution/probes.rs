@@ -1,6 +1,6 @@
 //! The state of each connected probe, and how far their reports can be trusted.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use super::usage::{DeviceId, NameId};
 use crate::model::{Nanos, ONGOING, SECOND, Tracing, Window};
@@ -10,8 +10,10 @@ const SILENCE: Nanos = 5 * SECOND;
 /// Nor is one that is this far behind, as it would be behind a kernel that never ends.
 const MAX_LAG: Nanos = 60 * SECOND;
 const MAX_KERNEL_NAMES: usize = 16_384;
+const MAX_PIDS: usize = 1024;
 
 struct Probe {
+    pid: u32,
     heard_at: Nanos,
     watermark: Nanos,
     tracing: Tracing,
@@ -35,6 +37,11 @@ impl Coverage {
         self.lossy |= other.lossy;
     }
 
+    /// Whether the kernel records tell the job's GPU time.
+    pub fn is_whole(self) -> bool {
+        self.traced && !self.paused
+    }
+
     fn of(tracing: Tracing) -> Self {
         Self { traced: tracing == Tracing::On, paused: tracing == Tracing::Paused, lossy: false }
     }
@@ -47,14 +54,23 @@ pub struct Probes {
     connected: BTreeMap<u32, Probe>,
     /// Finished stretches that the sweep has not passed yet.
     past: Vec<(Window, Coverage)>,
+    /// The app's processes, the latest first.
+    pids: VecDeque<u32>,
     kernel_names: Vec<String>,
     name_ids: HashMap<String, NameId>,
     device_uuids: Vec<String>,
 }
 
 impl Probes {
-    pub fn connect(&mut self, probe: u32, at: Nanos) {
+    pub fn is_ours(&self, pid: u32) -> bool {
+        self.pids.contains(&pid) || self.connected.values().any(|state| state.pid == pid)
+    }
+
+    pub fn connect(&mut self, probe: u32, pid: u32, at: Nanos) {
+        self.pids.truncate(MAX_PIDS - 1);
+        self.pids.push_front(pid);
         let state = Probe {
+            pid,
             heard_at: at,
             watermark: at,
             tracing: Tracing::Off,

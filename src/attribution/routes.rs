@@ -1,31 +1,50 @@
 //! Route names for a service whose routes we were not told.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-const MAX_ROUTES: usize = 256;
+const MAX_ROUTES: usize = 1024;
 const MAX_SEGMENTS: usize = 8;
+/// Where more different words than this follow one prefix, they are values, such as user names.
+const MAX_WORDS: usize = 32;
 
 #[derive(Default)]
-pub struct Routes(HashSet<String>);
+pub struct Routes {
+    known: HashSet<String>,
+    words_after: HashMap<String, HashSet<String>>,
+}
 
 impl Routes {
     /// The path with its variable parts replaced. Only a path that the app `served` can add a
     /// route, so scanners cannot fill the table; past the limit there is no name.
     pub fn name(&mut self, path: &str, served: bool) -> Option<String> {
-        let segments: Vec<_> = path.strip_prefix('/')?.split('/').collect();
-        let mut route = String::new();
-        for segment in segments.iter().take(MAX_SEGMENTS) {
-            route.push('/');
-            route.push_str(if is_word(segment) { segment } else { "{id}" });
+        let learns = served && self.known.len() < MAX_ROUTES;
+        let route = template(path, |prefix, word| {
+            let words = self.words_after.get(prefix);
+            let is_known = words.is_some_and(|words| words.contains(word));
+            let has_room = words.is_none_or(|words| words.len() < MAX_WORDS);
+            if learns && has_room && !is_known {
+                self.words_after.entry(prefix.to_owned()).or_default().insert(word.to_owned());
+            }
+            is_known || has_room
+        });
+        if learns && !self.known.contains(&route) {
+            self.known.insert(route.clone());
         }
-        if segments.len() > MAX_SEGMENTS {
-            route.push_str("/*");
-        }
-        if served && self.0.len() < MAX_ROUTES && !self.0.contains(&route) {
-            self.0.insert(route.clone());
-        }
-        self.0.contains(&route).then_some(route)
+        self.known.contains(&route).then_some(route)
     }
+}
+
+/// `keeps` is asked about each word, with what precedes it.
+pub fn template(path: &str, mut keeps: impl FnMut(&str, &str) -> bool) -> String {
+    let mut segments = path.split('/').skip(1);
+    let mut route = String::new();
+    for segment in segments.by_ref().take(MAX_SEGMENTS) {
+        let kept = is_word(segment) && keeps(&route, segment);
+        route.push('/');
+        route.push_str(if kept { segment } else { "{id}" });
+    }
+    route.extend(segments.next().map(|_| "/*"));
+    route
 }
 
 /// Whether a segment looks written by a programmer: `v1` and `speech2text`, not `42` or a UUID.
@@ -54,11 +73,12 @@ mod tests {
     }
 
     #[test]
-    fn only_served_paths_add_routes_and_only_so_many() {
+    fn only_served_paths_add_routes_and_many_words_become_one() {
         let mut routes = Routes::default();
         assert_eq!(routes.name("/wp-admin", false), None);
-        let words = ('a'..='z').flat_map(|a| ('a'..='z').map(move |b| format!("/{a}{b}")));
-        assert_eq!(words.filter_map(|path| routes.name(&path, true)).count(), MAX_ROUTES);
-        assert_eq!(routes.name("/aa", false).as_deref(), Some("/aa"));
+        let users = ('a'..='z').flat_map(|a| ('a'..='z').map(move |b| format!("/users/{a}{b}")));
+        let names: HashSet<_> = users.map(|path| routes.name(&path, true).unwrap()).collect();
+        assert!(names.len() == MAX_WORDS + 1 && names.contains("/users/{id}"));
+        assert_eq!(routes.name("/predict", true).as_deref(), Some("/predict"));
     }
 }

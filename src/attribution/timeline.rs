@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::usage::{DeviceId, NameId, Period, Usage};
-use crate::model::{Nanos, Tag, Window};
+use crate::model::{Nanos, Tag, Window, work_of};
 
 /// About 100 MiB. Beyond this the sweep stops waiting for slow probes.
 const MAX_WAITING: usize = 2_000_000;
@@ -27,20 +27,35 @@ pub enum Kind {
     Copy { bytes: u64 },
 }
 
-/// What one advance found that belongs to no single piece of work.
+/// What one advance found.
 #[derive(Debug, Default)]
 pub struct Swept {
     /// For each device, when only untagged kernels ran: sorted, without overlap.
     pub untagged: BTreeMap<DeviceId, Vec<Window>>,
-    /// Nanoseconds, by who waited and for whom.
-    pub waits: BTreeMap<(Tag, Tag), f64>,
+    /// By who waited and for whom.
+    pub waits: BTreeMap<(Tag, Tag), Wait>,
+    pub busy: BTreeMap<(Tag, DeviceId), Nanos>,
+}
+
+/// Nanoseconds behind other work: with a kernel launched, and with only a copy launched.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Wait {
+    pub kernel: f64,
+    pub copy: f64,
+}
+
+impl Wait {
+    pub fn total(self) -> f64 {
+        self.kernel + self.copy
+    }
 }
 
 /// One owner on one device.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 struct Lane {
     queued: i32,
     running: i32,
+    copy_queued: i32,
     copying: i32,
 }
 
@@ -48,6 +63,7 @@ struct Lane {
 enum Counter {
     Queued,
     Running,
+    CopyQueued,
     Copying,
 }
 
@@ -110,7 +126,7 @@ impl Timeline {
             if item.launched >= until {
                 return true;
             }
-            let owner = if owns(item.tag, item.launched) { item.tag } else { UNTAGGED };
+            let owner = if owns(work_of(item.tag), item.launched) { work_of(item.tag) } else { UNTAGGED };
             let mut count = |counter, window: Window| {
                 let Some(Window { start, end }) = window.overlap(range) else { return };
                 let lane = (owner, item.device);
@@ -122,7 +138,10 @@ impl Timeline {
                     count(Counter::Queued, Window::new(item.launched, item.ran.start));
                     count(Counter::Running, item.ran);
                 }
-                Kind::Copy { .. } => count(Counter::Copying, item.ran),
+                Kind::Copy { .. } => {
+                    count(Counter::CopyQueued, Window::new(item.launched, item.ran.start));
+                    count(Counter::Copying, item.ran);
+                }
             }
             if item.ran.end > until {
                 self.in_flight.insert(owner);
@@ -132,7 +151,7 @@ impl Timeline {
                 let usage = self.usage.entry(owner).or_default();
                 usage.last_end = usage.last_end.max(item.ran.end);
                 match item.kind {
-                    Kind::Kernel(name) => usage.count_kernel(name, item.ran),
+                    Kind::Kernel(name) => usage.count_kernel(item.tag, name, item.ran),
                     Kind::Copy { bytes } => usage.copy_bytes = usage.copy_bytes.saturating_add(bytes),
                 }
             }
@@ -160,9 +179,10 @@ impl Timeline {
             match edge.counter {
                 Counter::Queued => lane.queued += edge.change,
                 Counter::Running => lane.running += edge.change,
+                Counter::CopyQueued => lane.copy_queued += edge.change,
                 Counter::Copying => lane.copying += edge.change,
             }
-            if lane.queued == 0 && lane.running == 0 && lane.copying == 0 {
+            if *lane == Lane::default() {
                 lanes.remove(place);
             }
         }
@@ -185,22 +205,33 @@ impl Timeline {
                 continue;
             }
             let usage = self.usage.entry(owner).or_default();
-            if own.iter().any(|(_, lane)| lane.copying > 0) {
-                usage.copy_ns += step.len();
-            }
+            let is_copying = own.iter().any(|(_, lane)| lane.copying > 0);
+            usage.copy_ns += if is_copying { step.len() } else { 0 };
             if running_on().next().is_some() {
-                running_on().for_each(|device| *usage.busy.entry(device).or_default() += step.len());
+                for device in running_on() {
+                    *usage.busy.entry(device).or_default() += step.len();
+                    *swept.busy.entry((owner, device)).or_default() += step.len();
+                }
                 usage.periods.add(Period { window: step, busy: step.len() });
                 continue;
             }
-            let queued_on = |device| own.iter().any(|((_, on), lane)| *on == device && lane.queued > 0);
-            let blockers = || tagged_running().filter(|((_, device), _)| queued_on(*device));
+            usage.only_copying_ns += if is_copying { step.len() } else { 0 };
+
+            let has_kernel = own.iter().any(|(_, lane)| lane.queued > 0);
+            let is_held =
+                |lane: &Lane| if has_kernel { lane.queued > 0 } else { lane.copy_queued > 0 && !is_copying };
+            let held_on = |device| own.iter().any(|((_, on), lane)| *on == device && is_held(lane));
+            let blockers = || tagged_running().filter(|((_, device), _)| held_on(*device));
             let count = blockers().count();
-            if count > 0 {
-                usage.wait_ns += step.len();
-                for ((blocker, _), _) in blockers() {
-                    *swept.waits.entry((owner, *blocker)).or_default() += step.len() as f64 / count as f64;
-                }
+            if count == 0 {
+                continue;
+            }
+            *(if has_kernel { &mut usage.wait_ns } else { &mut usage.copy_wait_ns }) += step.len();
+            usage.only_waiting_ns += if is_copying { 0 } else { step.len() };
+            for ((blocker, _), _) in blockers() {
+                let wait = swept.waits.entry((owner, *blocker)).or_default();
+                *(if has_kernel { &mut wait.kernel } else { &mut wait.copy }) +=
+                    step.len() as f64 / count as f64;
             }
         }
     }

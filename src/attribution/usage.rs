@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::model::{MILLISECOND, Nanos, Window};
+use crate::model::{MILLISECOND, Nanos, Tag, Window, work_of};
 
 const MAX_PERIODS: usize = 24;
 /// Kernels with further names still count in the totals.
@@ -20,9 +20,16 @@ pub struct Usage {
     pub periods: Periods,
     pub kernels: Option<KernelTotal>,
     pub by_name: HashMap<NameId, KernelTotal>,
+    /// Kernels by the tag of the innermost stage that launched them, and by name.
+    pub by_stage: HashMap<(Tag, Option<NameId>), KernelTotal>,
     pub copy_ns: Nanos,
     pub copy_bytes: u64,
+    /// Behind other work with a kernel launched, and with only a copy launched.
     pub wait_ns: Nanos,
+    pub copy_wait_ns: Nanos,
+    /// These two and the busy periods do not overlap.
+    pub only_copying_ns: Nanos,
+    pub only_waiting_ns: Nanos,
     /// When its last kernel or copy ended.
     pub last_end: Nanos,
 }
@@ -49,19 +56,17 @@ impl Usage {
         self.busy.values().sum()
     }
 
-    pub fn count_kernel(&mut self, name: Option<NameId>, ran: Window) {
+    pub fn count_kernel(&mut self, tag: Tag, name: Option<NameId>, ran: Window) {
         let one = KernelTotal { count: 1, time: ran.len(), first_start: ran.start };
         self.kernels = Some(self.kernels.map_or(one, |all| all.plus(one)));
         if let Some(name) = name {
-            self.add_named(name, one);
+            tally(&mut self.by_name, name, one);
         }
-    }
-
-    fn add_named(&mut self, name: NameId, more: KernelTotal) {
-        if let Some(total) = self.by_name.get_mut(&name) {
-            *total = total.plus(more);
-        } else if self.by_name.len() < MAX_KERNEL_NAMES {
-            self.by_name.insert(name, more);
+        if tag != work_of(tag) {
+            let is_listed =
+                self.by_stage.len() < MAX_KERNEL_NAMES || self.by_stage.contains_key(&(tag, name));
+            let total = self.by_stage.entry((tag, name.filter(|_| is_listed)));
+            total.and_modify(|total| *total = total.plus(one)).or_insert(one);
         }
     }
 
@@ -72,11 +77,23 @@ impl Usage {
         }
         other.periods.list.iter().for_each(|period| self.periods.add(*period));
         self.kernels = self.kernels.into_iter().chain(other.kernels).reduce(KernelTotal::plus);
-        other.by_name.iter().for_each(|(name, total)| self.add_named(*name, *total));
+        other.by_name.iter().for_each(|(name, total)| tally(&mut self.by_name, *name, *total));
+        self.by_stage.extend(&other.by_stage);
         self.copy_ns += other.copy_ns;
         self.copy_bytes += other.copy_bytes;
         self.wait_ns += other.wait_ns;
+        self.copy_wait_ns += other.copy_wait_ns;
+        self.only_copying_ns += other.only_copying_ns;
+        self.only_waiting_ns += other.only_waiting_ns;
         self.last_end = self.last_end.max(other.last_end);
+    }
+}
+
+pub fn tally(totals: &mut HashMap<NameId, KernelTotal>, name: NameId, more: KernelTotal) {
+    if let Some(total) = totals.get_mut(&name) {
+        *total = total.plus(more);
+    } else if totals.len() < MAX_KERNEL_NAMES {
+        totals.insert(name, more);
     }
 }
 

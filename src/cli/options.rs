@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use super::address;
-use crate::instrument::environment::Timing;
+use crate::instrument::environment::{Stage, Timing};
 use crate::instrument::keeper;
 use crate::proxy::Target;
 
@@ -80,6 +80,12 @@ pub struct SidecarOptions {
     /// Write every event to this new file, for `replay`. It holds no payloads
     #[arg(long, env = "GPUSPAN_RECORD", value_name = "FILE")]
     pub record: Option<PathBuf>,
+    /// What an hour of one GPU costs, in any currency, for gpu.cost
+    #[arg(long, env = "GPUSPAN_PRICE_PER_HOUR", value_name = "PRICE", value_parser = price)]
+    pub price_per_hour: Option<f64>,
+    /// Time a tiny kernel to show contention with no probe. Its context takes about 500 MiB
+    #[arg(long, env = "GPUSPAN_CANARY", value_parser = clap::builder::BoolishValueParser::new())]
+    pub canary: bool,
     #[command(flatten)]
     pub data: DataOptions,
 }
@@ -96,6 +102,14 @@ pub struct ProbeOptions {
     /// How GPU time is measured
     #[arg(long, env = "GPUSPAN_TIMING", value_name = "METHOD", default_value = "kernels")]
     pub timing: Timing,
+    /// Give a Python function its own span. Repeat it, or separate several with commas
+    #[arg(
+        long = "stage",
+        env = "GPUSPAN_STAGE",
+        value_name = "NAME=module:Qual.name",
+        value_delimiter = ','
+    )]
+    pub stages: Vec<Stage>,
 }
 
 #[derive(Args)]
@@ -105,4 +119,9 @@ pub struct ReplayOptions {
     /// Print a JSON array in place of lines
     #[arg(long)]
     pub json: bool,
+}
+
+fn price(text: &str) -> Result<f64, &'static str> {
+    let price = text.trim().parse().ok().filter(|price: &f64| price.is_finite() && *price >= 0.0);
+    price.ok_or("give a plain number with a decimal point and no currency, as in 2.49")
 }

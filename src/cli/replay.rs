@@ -41,6 +41,7 @@ pub fn replay(options: &ReplayOptions) -> Result<u8> {
         }
     };
     engine.finish(&mut emit);
+    line::background(engine.background()).inspect(|line| tracing::info!("{line}"));
     let lost = otlp.map_or(0, |otlp| otlp.shut_down(FLUSH_PATIENCE));
     match printed.and_then(|()| printer.finish()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => bail!("cannot write the output: {error}"),

@@ -16,7 +16,7 @@ use super::sidecar::{self, Sidecar, in_data_dir};
 use crate::instrument::environment::Instrumentation;
 use crate::instrument::{assets, keeper, listener};
 use crate::model::Fact;
-use crate::proxy::Target;
+use crate::proxy::{Proxy, Target};
 
 /// Where `exec` and `proxy` meet.
 const SHARED_SOCKET: &str = "probe.sock";
@@ -44,6 +44,13 @@ pub fn run(options: &SidecarOptions, probe: &ProbeOptions, app: &[OsString]) -> 
             "when the app, which must be Python, asks for port {public} it will get {private} on loopback"
         );
     }
+    if !takes_apps_port && options.upstream.port == sidecar.address.port() {
+        tracing::warn!(
+            "the app must not bind {}, nor all addresses. With --listen 0.0.0.0:{} it is moved aside",
+            sidecar.address,
+            sidecar.address.port()
+        );
+    }
     // Process ids repeat across containers that share the folder.
     let socket = data_dir.join(format!("run-{:08x}.sock", rand::random::<u32>()));
     let socket = listener::listen(socket.clone(), sidecar.bus.clone(), sidecar.salt).map_err(|error| {
@@ -51,13 +58,34 @@ pub fn run(options: &SidecarOptions, probe: &ProbeOptions, app: &[OsString]) -> 
     })?;
 
     let mut command = keeper::command(app);
-    Instrumentation { assets: &assets, socket: socket.path(), timing: probe.timing, move_port }
-        .apply(&mut command);
+    Instrumentation {
+        assets: &assets,
+        socket: socket.path(),
+        timing: probe.timing,
+        stages: &probe.stages,
+        move_port,
+    }
+    .apply(&mut command);
     // The keeper watches the thread that starts it, so that must be this one.
     let mut child = command.spawn()?;
     sidecar::raise_file_limit();
     let pid = Pid::from_child(&child);
-    std::thread::Builder::new().name("signals".into()).spawn(move || keeper::pass_on(signals, pid))?;
+    let (proxy, runtime) = (sidecar.proxy.clone(), sidecar.runtime.handle().clone());
+    let mut is_stopping = false;
+    // The app would cut its requests off, so it is told to stop only once they have ended.
+    let pass_on = move |signal| match signal == SIGTERM && !std::mem::replace(&mut is_stopping, true) {
+        true => {
+            let proxy = proxy.clone();
+            runtime.spawn(async move {
+                drain(&proxy).await;
+                keeper::send(pid, SIGTERM);
+            });
+        }
+        false => keeper::send(pid, signal),
+    };
+    std::thread::Builder::new()
+        .name("signals".into())
+        .spawn(move || keeper::for_each_signal(signals, pass_on))?;
     let status = child.wait()?;
 
     sidecar.bus.send(Fact::AppExited);
@@ -90,9 +118,8 @@ pub fn proxy(options: &SidecarOptions) -> Result<u8> {
         .spawn(move || insist.send(signals.forever().next()))?;
     sidecar.runtime.block_on(async {
         tokio::select! {
-            () = sidecar.proxy.drain() => {}
+            () = drain(&sidecar.proxy) => {}
             _ = insisted => {}
-            () = tokio::time::sleep(DRAIN_PATIENCE) => tracing::warn!("requests are still open after 25 s, and are cut off"),
         }
     });
     sidecar.shut_down();
@@ -100,13 +127,25 @@ pub fn proxy(options: &SidecarOptions) -> Result<u8> {
     Ok(0)
 }
 
+async fn drain(proxy: &Proxy) {
+    if tokio::time::timeout(DRAIN_PATIENCE, proxy.drain()).await.is_err() {
+        tracing::warn!("requests are still open after 25 s, and are cut off");
+    }
+}
+
 /// Returns only if the app cannot be started.
 pub fn exec(data: &DataOptions, probe: &ProbeOptions, app: &[OsString]) -> Result<u8> {
     let (socket, assets) =
         in_data_dir(data, |folder| Ok((folder.join(SHARED_SOCKET), assets::unpack(folder)?)))?;
     let mut command = Command::new(&app[0]);
-    Instrumentation { assets: &assets, socket: &socket, timing: probe.timing, move_port: None }
-        .apply(&mut command);
+    Instrumentation {
+        assets: &assets,
+        socket: &socket,
+        timing: probe.timing,
+        stages: &probe.stages,
+        move_port: None,
+    }
+    .apply(&mut command);
     Ok(failed_start(app, &command.args(&app[1..]).exec()))
 }
 

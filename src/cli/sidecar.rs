@@ -17,6 +17,7 @@ use crate::export::otlp::Otlp;
 use crate::export::recording;
 use crate::export::spans::Sampler;
 use crate::instrument::assets::private_folder;
+use crate::model::Fact;
 use crate::pipeline::Pipeline;
 use crate::protocol::privacy::Salt;
 use crate::proxy::{Proxy, Target, admin};
@@ -69,7 +70,11 @@ impl Sidecar {
             tracing::info!("health check on http://{}/healthz", listener.local_addr()?);
             runtime.spawn(admin::serve(listener));
         }
-        device::spawn(bus.clone())?;
+        options.price_per_hour.inspect(|price| bus.send(Fact::Price(*price)));
+        device::spawn(bus.clone(), pipeline.has_jobs.clone())?;
+        if options.canary {
+            device::canary::spawn(bus.clone(), pipeline.has_jobs.clone())?;
+        }
         let (salt, sampler) = (Salt(rand::random()), Sampler::from_env());
         let keeps = Box::new(move |context: &_| sampler.keeps(context));
         let proxy = Proxy::new(target, salt, bus.clone(), keeps, pipeline.hook_is_present.clone());

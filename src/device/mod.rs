@@ -1,14 +1,21 @@
 //! Polls every device on a thread of its own, since a driver call can block.
 
+pub mod canary;
 mod nvml;
+mod processes;
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::bus::Bus;
-use crate::model::{DeviceEvent, DeviceInfo, Fact, Reading};
+use crate::model::{DeviceEvent, DeviceInfo, Fact, Reading, Sample};
 
 /// A quarter of the utilization window, so that each update is seen soon after it is made.
 const POLL: Duration = Duration::from_millis(50);
+/// A sample costs about 6 ms of CPU, so one is taken seldom, and hardly ever with no job open.
+const SAMPLE: Duration = Duration::from_millis(500);
+const IDLE_SAMPLE: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
@@ -17,22 +24,22 @@ const LONGEST_RETRY: Duration = Duration::from_secs(30);
 trait Vendor {
     fn devices(&mut self) -> Result<Vec<DeviceInfo>, String>;
     fn read(&mut self, index: u32) -> Result<Reading, String>;
+    /// With `in_full` false, processes are not wanted.
+    fn sample(&mut self, index: u32, in_full: bool) -> Sample;
 }
 
 /// The thread is never joined: a hung driver must not hold up the exit.
-pub fn spawn(bus: Bus) -> std::io::Result<()> {
-    std::thread::Builder::new()
-        .name("devices".into())
-        .spawn(move || watch(nvml::Nvidia::open, &bus))
-        .map(drop)
+pub fn spawn(bus: Bus, has_jobs: Arc<AtomicBool>) -> std::io::Result<()> {
+    std::thread::Builder::new().name("devices".into()).spawn(move || watch(&bus, &has_jobs)).map(drop)
 }
 
-fn watch<V: Vendor>(open: fn() -> Result<V, String>, bus: &Bus) {
+fn watch(bus: &Bus, has_jobs: &AtomicBool) {
     let mut said = Said::default();
     let mut retry = FIRST_RETRY;
     loop {
         let began = Instant::now();
-        let Err(reason) = open().and_then(|vendor| poll(vendor, bus, &mut said));
+        let Err(reason) =
+            nvml::open().and_then(|driver| poll(nvml::Nvidia::new(&driver), bus, has_jobs, &mut said));
         if !std::mem::replace(&mut said.outage, true) {
             tracing::warn!(
                 "no GPU readings: {reason}. Requests are still served and traced, and gpuspan keeps trying"
@@ -60,12 +67,23 @@ impl Said {
 }
 
 /// Returns when no device can be read any more.
-fn poll(mut vendor: impl Vendor, bus: &Bus, said: &mut Said) -> Result<std::convert::Infallible, String> {
+fn poll(
+    mut vendor: impl Vendor,
+    bus: &Bus,
+    has_jobs: &AtomicBool,
+    said: &mut Said,
+) -> Result<std::convert::Infallible, String> {
     let devices = vendor.devices()?;
     devices.iter().for_each(|info| bus.send(Fact::Device(Box::new(DeviceEvent::Found(info.clone())))));
     let mut introduced = vec![false; devices.len()];
+    let mut sampled_at: Option<Instant> = None;
     loop {
         let mut failures = Vec::new();
+        let in_full = has_jobs.load(Ordering::Relaxed);
+        let samples = sampled_at.is_none_or(|at| at.elapsed() >= if in_full { SAMPLE } else { IDLE_SAMPLE });
+        if samples {
+            sampled_at = Some(Instant::now());
+        }
         for (info, introduced) in devices.iter().zip(&mut introduced) {
             match vendor.read(info.index) {
                 Ok(reading) => {
@@ -73,6 +91,10 @@ fn poll(mut vendor: impl Vendor, bus: &Bus, said: &mut Said) -> Result<std::conv
                         introduce(info, &reading, said);
                     }
                     bus.send(Fact::Device(Box::new(DeviceEvent::Read { index: info.index, reading })));
+                    let sample = samples.then(|| vendor.sample(info.index, in_full));
+                    if let Some(sample) = sample.filter(|sample| *sample != Sample::default()) {
+                        bus.send(Fact::Device(Box::new(DeviceEvent::Sampled { index: info.index, sample })));
+                    }
                 }
                 Err(reason) => failures.push(format!("GPU {} cannot be read: {reason}", info.index)),
             }

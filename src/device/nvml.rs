@@ -1,38 +1,90 @@
 //! NVIDIA's devices, through NVML. Only calls that take microseconds are made at each poll.
 
+use std::collections::{BTreeMap, HashMap};
+use std::time::SystemTime;
+
 use nvml_wrapper::enum_wrappers::device::{Clock, Sampling, TemperatureSensor};
 use nvml_wrapper::enums::device::SampleValue;
+use nvml_wrapper::enums::gpm::GpmMetricId;
 use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::gpm::{GpmSample, gpm_metrics_get};
 use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::{Device, Nvml};
 
-use super::Vendor;
-use crate::model::{DeviceInfo, MILLISECOND, Nanos, Reading, SECOND};
+use super::{Vendor, processes};
+use crate::model::{DeviceInfo, MILLISECOND, Nanos, Process, Reading, SECOND, Sample};
 
 /// `NVML_FI_DEV_POWER_INSTANT`. The plain power call is a mean over a second on recent cards.
 const INSTANT_POWER: u32 = 186;
 const INSTANT_POWER_WINDOW: Nanos = 100 * MILLISECOND;
 const USUAL_UTILIZATION_WINDOW: Nanos = 200 * MILLISECOND;
 
-pub struct Nvidia {
-    nvml: Nvml,
-    with_instant_power: Vec<u32>,
+pub fn open() -> Result<Nvml, String> {
+    Nvml::init().map_err(|error| match error {
+        NvmlError::LibloadingError(_) => {
+            "libnvidia-ml.so.1 was not found (it comes with NVIDIA's driver; a container needs --gpus)"
+                .to_owned()
+        }
+        error => format!("NVML did not start ({error})"),
+    })
 }
 
-impl Nvidia {
-    pub fn open() -> Result<Self, String> {
-        let nvml = Nvml::init().map_err(|error| match error {
-            NvmlError::LibloadingError(_) => {
-                "libnvidia-ml.so.1 was not found (it comes with NVIDIA's driver; a container needs --gpus)"
-                    .to_owned()
-            }
-            error => format!("NVML did not start ({error})"),
-        })?;
-        Ok(Self { nvml, with_instant_power: Vec::new() })
+pub struct Nvidia<'a> {
+    nvml: &'a Nvml,
+    with_instant_power: Vec<u32>,
+    /// Of each device: its performance counters, and the time in microseconds, at the last sample.
+    counters: HashMap<u32, GpmSample<'a>>,
+    sampled_at: HashMap<u32, u64>,
+}
+
+impl<'a> Nvidia<'a> {
+    pub fn new(nvml: &'a Nvml) -> Self {
+        Self { nvml, with_instant_power: Vec::new(), counters: HashMap::new(), sampled_at: HashMap::new() }
+    }
+
+    /// Hopper and later. Samples must be over 100 ms apart, or they read zero without an error.
+    fn activity(&mut self, index: u32, device: &Device<'a>) -> Option<[Option<f64>; 3]> {
+        let before = self.counters.remove(&index);
+        let now = device.gpm_support().ok()?.then(|| device.gpm_sample().ok())??;
+        let wanted = [GpmMetricId::SmUtil, GpmMetricId::AnyTensorUtil, GpmMetricId::DramBwUtil];
+        let metrics = before.and_then(|before| gpm_metrics_get(self.nvml, &before, &now, &wanted).ok());
+        self.counters.insert(index, now);
+        let mut percents =
+            metrics?.into_iter().map(|metric| Some(metric.ok()?.value).filter(|value| value.is_finite()));
+        Some([percents.next()?, percents.next()?, percents.next()?])
     }
 }
 
-impl Vendor for Nvidia {
+/// The sidecar itself is left out: its canary is no neighbour.
+fn busy_processes(device: &Device<'_>, since_micros: u64) -> Vec<Process> {
+    let mut percents = BTreeMap::<u32, Vec<u32>>::new();
+    for sample in device.process_utilization_stats(since_micros).unwrap_or_default() {
+        percents.entry(sample.pid).or_default().push(sample.sm_util.min(100));
+    }
+    let means = percents.into_iter().map(|(pid, all)| (pid, all.iter().sum::<u32>() / all.len() as u32));
+    let busy = means.filter(|(pid, percent)| *percent > 0 && ![0, std::process::id()].contains(pid));
+    busy.map(|(pid, percent)| Process { pid, name: processes::name(pid), percent }).collect()
+}
+
+impl Vendor for Nvidia<'_> {
+    fn sample(&mut self, index: u32, in_full: bool) -> Sample {
+        let Ok(device) = self.nvml.device_by_index(index) else { return Sample::default() };
+        let mut sample = Sample { energy_mj: device.total_energy_consumption().ok(), ..Sample::default() };
+        [sample.sm_percent, sample.tensor_percent, sample.bandwidth_percent] =
+            self.activity(index, &device).unwrap_or_default();
+        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64);
+        if let Some(since) = self.sampled_at.insert(index, now).filter(|_| in_full) {
+            sample.busy = busy_processes(&device, since);
+            sample.present = device
+                .running_compute_processes()
+                .unwrap_or_default()
+                .iter()
+                .map(|process| process.pid)
+                .collect();
+        }
+        sample
+    }
+
     fn devices(&mut self) -> Result<Vec<DeviceInfo>, String> {
         let count = self.nvml.device_count().map_err(|error| error.to_string())?;
         let mut devices = Vec::new();

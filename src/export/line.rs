@@ -31,14 +31,28 @@ pub fn text(record: &Record) -> String {
         };
         parts.push(format!("gpu {} ({how})", duration(ms)));
     }
-    if let (Some(ms), Some(blocker)) = (attributes.number(attr::WAIT_MS), attributes.text(attr::BLOCKER_NAME))
-    {
-        parts.push(format!("blocked {} (mostly by {blocker})", duration(ms)));
+    let waited: f64 =
+        [attr::WAIT_MS, attr::COPY_WAIT_MS].iter().filter_map(|key| attributes.number(key)).sum();
+    if let Some(blocker) = attributes.text(attr::BLOCKER_NAME).filter(|_| waited >= 1.0) {
+        parts.push(format!("blocked {} (mostly by {blocker})", duration(waited)));
+    }
+    if let Some(pid) = attributes.number(attr::NEIGHBOUR_PID) {
+        parts.push(format!(
+            "time-sliced with {} (pid {pid})",
+            attributes.text(attr::NEIGHBOUR_NAME).unwrap_or("a process")
+        ));
     }
     parts.extend(attributes.text(attr::USER_ID).map(|user| format!("user {user}")));
     parts.extend(attributes.get(attr::INCOMPLETE).map(|_| "incomplete".to_owned()));
     parts.push(format!("trace {}", record.context.trace));
     printable(&parts.join("  "))
+}
+
+/// What no job was charged, if anything: nanoseconds of kernels, and joules.
+pub fn background((nanos, joules): (f64, Option<f64>)) -> Option<String> {
+    let kernels = (nanos > 0.0).then(|| format!("{} of the app's kernels", duration(millis(nanos))));
+    let parts: Vec<_> = kernels.into_iter().chain(joules.map(|joules| format!("{joules:.1} J"))).collect();
+    (!parts.is_empty()).then(|| format!("background, charged to no job: {}", parts.join(", ")))
 }
 
 fn duration(ms: f64) -> String {

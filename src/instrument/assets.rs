@@ -21,12 +21,20 @@ const FILES: &[(&str, &[u8])] = files![
     "python/gpuspan/__init__.py",
     "python/gpuspan/_hook/__init__.py",
     "python/gpuspan/_hook/binding.py",
+    "python/gpuspan/_hook/exits.py",
     "python/gpuspan/_hook/gradio.py",
+    "python/gpuspan/_hook/jobs.py",
     "python/gpuspan/_hook/patching.py",
     "python/gpuspan/_hook/ports.py",
     "python/gpuspan/_hook/probe.py",
+    "python/gpuspan/_hook/processes.py",
     "python/gpuspan/_hook/profiler.py",
+    "python/gpuspan/_hook/stages.py",
+    "python/gpuspan/_hook/targets.py",
+    "python/gpuspan/_hook/threads.py",
+    "python/gpuspan/_hook/web.py",
     "python/gpuspan/_hook/work.py",
+    "python/gpuspan/_hook/wrapping.py",
 ];
 
 pub struct Assets {

@@ -4,8 +4,8 @@ use serde::Deserialize;
 
 use super::wire::{self, Message};
 use crate::model::{
-    Activity, MAX_NAME_BYTES, Member, Nanos, Operation, Outcome, Phase, ProbeEvent, Tag, Tracing, Window,
-    WorkKind, clip,
+    Activity, HostUse, MAX_NAME_BYTES, Member, Nanos, Operation, Outcome, Phase, ProbeEvent, Tag, Tracing,
+    Window, WorkKind, clip,
 };
 use crate::protocol::privacy::Salt;
 use crate::protocol::{kernel_name, trace_context};
@@ -23,10 +23,36 @@ struct Said {
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum What {
-    Queued { member: Caller, name: String, event: Option<String>, refused: bool },
-    Began { tag: Tag, name: String, kind: WorkKind, members: Vec<Caller> },
-    Phase { tag: Tag, phase: Phase, start: Nanos },
-    Ended { tag: Tag, outcome: Outcome, error_type: Option<String> },
+    Queued {
+        member: Caller,
+        name: String,
+        event: Option<String>,
+        refused: bool,
+    },
+    Began {
+        tag: Tag,
+        name: String,
+        kind: WorkKind,
+        members: Vec<Caller>,
+    },
+    Phase {
+        tag: Tag,
+        phase: Phase,
+        start: Nanos,
+    },
+    Stage {
+        tag: Tag,
+        parent: Tag,
+        name: String,
+        start: Nanos,
+    },
+    Ended {
+        tag: Tag,
+        outcome: Outcome,
+        error_type: Option<String>,
+        route: Option<String>,
+        host: Option<HostUse>,
+    },
 }
 
 #[derive(Deserialize)]
@@ -35,6 +61,7 @@ struct Caller {
     session: Option<String>,
     user: Option<String>,
     queued_at: Option<Nanos>,
+    slot: Option<String>,
 }
 
 fn name(text: String) -> String {
@@ -88,6 +115,7 @@ fn hook_event(what: What, at: Nanos, salt: &Salt) -> ProbeEvent {
         session: caller.session.map(|session| salt.digest(&session)),
         user: caller.user.map(name),
         queued_at: caller.queued_at,
+        slot: caller.slot.map(|slot| salt.digest(&slot)),
     };
     match what {
         What::Queued { member: caller, name: function, event, refused } => {
@@ -101,8 +129,11 @@ fn hook_event(what: What, at: Nanos, salt: &Salt) -> ProbeEvent {
         What::Phase { tag, phase, start } => {
             ProbeEvent::Phase { tag, phase, window: Window::new(start.min(at), at) }
         }
-        What::Ended { tag, outcome, error_type } => {
-            ProbeEvent::Ended { tag, outcome, error_type: error_type.map(name) }
+        What::Stage { tag, parent, name: stage, start } => {
+            ProbeEvent::Stage { tag, parent, name: name(stage), window: Window::new(start.min(at), at) }
+        }
+        What::Ended { tag, outcome, error_type, route, host } => {
+            ProbeEvent::Ended { tag, outcome, error_type: error_type.map(name), route: route.map(name), host }
         }
     }
 }

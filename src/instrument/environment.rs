@@ -20,10 +20,39 @@ pub enum Timing {
     Off,
 }
 
+/// `NAME=module:Qual.name`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stage {
+    name: String,
+    module: String,
+    attribute: String,
+}
+
+impl std::str::FromStr for Stage {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_word =
+            |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "_-".contains(c));
+        let parts = text.trim().split_once('=').and_then(|(name, rest)| Some((name, rest.split_once(':')?)));
+        match parts {
+            Some((name, (module, attribute)))
+                if [name, module, attribute].iter().all(|part| part.split('.').all(is_word)) =>
+            {
+                Ok(Self { name: name.to_owned(), module: module.to_owned(), attribute: attribute.to_owned() })
+            }
+            _ => Err(
+                "write it as NAME=module:Qual.name, with no spaces, as in asr=my.models:Paraformer.inference",
+            ),
+        }
+    }
+}
+
 pub struct Instrumentation<'a> {
     pub assets: &'a Assets,
     pub socket: &'a Path,
     pub timing: Timing,
+    pub stages: &'a [Stage],
     /// When the app binds the first port, it gets the second one, on loopback.
     pub move_port: Option<(u16, u16)>,
 }
@@ -43,6 +72,11 @@ impl Instrumentation<'_> {
             "_GPUSPAN_MOVE_PORT",
             self.move_port.map_or(String::new(), |(from, to)| format!("{from}:{to}")),
         );
+        let stages = self
+            .stages
+            .iter()
+            .map(|Stage { name, module, attribute }| format!("{name} {module} {attribute}\n"));
+        command.env("_GPUSPAN_STAGES", stages.collect::<String>());
         if self.timing != Timing::Kernels {
             return;
         }

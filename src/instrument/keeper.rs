@@ -4,7 +4,8 @@
 //! outright. All three stay in one process group, so the terminal and job control work as
 //! they would for the app alone.
 
-use std::ffi::{OsString, c_int};
+use std::collections::HashMap;
+use std::ffi::{CStr, OsString, c_int};
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -17,6 +18,10 @@ use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
 /// The hidden subcommand that runs [`keep`].
 pub const SUBCOMMAND: &str = "keep";
+/// Without "gpuspan" in it: a signal from `pkill gpuspan` must not pass for one sent to the group.
+const NAME: &CStr = c"app-keeper";
+/// The sidecar holds SIGTERM back for as long as it drains.
+const ECHO: Duration = Duration::from_secs(30);
 /// How long leftover processes have between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
 
@@ -25,7 +30,10 @@ pub type Signals = SignalsInfo<WithRawSiginfo>;
 /// A command that runs `app` under a keeper.
 pub fn command(app: &[OsString]) -> Command {
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("gpuspan").args([SUBCOMMAND, &std::process::id().to_string(), "--"]).args(app);
+    command
+        .arg0(NAME.to_string_lossy().as_ref())
+        .args([SUBCOMMAND, &std::process::id().to_string(), "--"])
+        .args(app);
     command
 }
 
@@ -49,15 +57,15 @@ pub fn catch_signals() -> io::Result<Signals> {
 
 /// The sidecar's part. The terminal's Ctrl-C has reached the app already, and a second one
 /// would cut its clean-up short.
-pub fn pass_on(mut signals: Signals, keeper: Pid) {
+pub fn for_each_signal(mut signals: Signals, mut pass_on: impl FnMut(c_int)) {
     for info in signals.forever() {
         if !(info.si_code == libc::SI_KERNEL && matches!(info.si_signo, SIGINT | SIGQUIT)) {
-            send(keeper, info.si_signo);
+            pass_on(info.si_signo);
         }
     }
 }
 
-fn send(pid: Pid, signal: c_int) {
+pub fn send(pid: Pid, signal: c_int) {
     if let Some(signal) = Signal::from_named_raw(signal) {
         let _ = process::kill_process(pid, signal);
     }
@@ -69,7 +77,7 @@ pub fn keep(sidecar: i32, app: &[OsString]) -> io::Result<u8> {
     signals.add_signal(SIGCHLD)?;
     process::set_child_subreaper(Some(process::getpid()))?;
     process::set_parent_process_death_signal(Some(Signal::CHILD))?;
-    let _ = rustix::thread::set_name(c"gpuspan-keeper");
+    let _ = rustix::thread::set_name(NAME);
 
     let mut command = Command::new(&app[0]);
     command.args(&app[1..]);
@@ -78,12 +86,19 @@ pub fn keep(sidecar: i32, app: &[OsString]) -> io::Result<u8> {
     let app_pid = Pid::from_child(&command.spawn()?);
 
     let mut status = None;
+    // A signal that reaches the keeper from elsewhere went to the whole group, the app included.
+    let mut group_signals = HashMap::<c_int, Instant>::new();
     while status.is_none() && Pid::as_raw(process::getppid()) == sidecar {
         for info in signals.wait() {
             // SAFETY: a signal from `kill` carries its sender.
             let sender = (info.si_code == libc::SI_USER).then(|| unsafe { info.si_pid() });
-            if sender == Some(sidecar) && info.si_signo != SIGCHLD {
-                send(app_pid, info.si_signo);
+            match sender {
+                Some(sender) if sender != sidecar => {
+                    group_signals.insert(info.si_signo, Instant::now());
+                }
+                Some(_) if group_signals.remove(&info.si_signo).is_some_and(|at| at.elapsed() < ECHO) => {}
+                Some(_) if info.si_signo != SIGCHLD => send(app_pid, info.si_signo),
+                _ => {}
             }
         }
         reap(|pid, code| status = if pid == app_pid { Some(code) } else { status });

@@ -80,3 +80,13 @@ pub fn with_socket_path<T>(path: &Path, use_path: impl FnOnce(&Path) -> io::Resu
         _ => use_path(path),
     }
 }
+
+/// A CUDA device's UUID as NVML writes it.
+pub fn device_uuid(bytes: [std::ffi::c_char; 16]) -> String {
+    let mut text = String::from("GPU");
+    for (place, byte) in bytes.iter().enumerate() {
+        let dash = if matches!(place, 0 | 4 | 6 | 8 | 10) { "-" } else { "" };
+        text.push_str(&format!("{dash}{:02x}", byte.to_ne_bytes()[0]));
+    }
+    text
+}

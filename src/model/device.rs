@@ -8,7 +8,19 @@ use super::Nanos;
 #[serde(rename_all = "snake_case")]
 pub enum DeviceEvent {
     Found(DeviceInfo),
-    Read { index: u32, reading: Reading },
+    Read {
+        index: u32,
+        reading: Reading,
+    },
+    Sampled {
+        index: u32,
+        sample: Sample,
+    },
+    /// How long an empty kernel took from its launch to its end.
+    Canary {
+        uuid: String,
+        latency: Nanos,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -35,6 +47,28 @@ pub struct Reading {
     pub throttle: Option<u64>,
 }
 
+/// The figures that are costly to read. They describe the time since the previous sample.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sample {
+    /// A counter.
+    pub energy_mj: Option<u64>,
+    pub sm_percent: Option<f64>,
+    pub tensor_percent: Option<f64>,
+    pub bandwidth_percent: Option<f64>,
+    /// The processes that ran kernels.
+    pub busy: Vec<Process>,
+    /// The processes that have a context. In a container, the two lists may number them differently.
+    pub present: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub name: Option<String>,
+    pub percent: u32,
+}
+
 /// Why clocks were held down. The bits are NVML's; being idle (bit 0) is not a reason.
 pub const THROTTLE_REASONS: [(u64, &str); 8] = [
     (0x2, "application_clocks"),
@@ -46,6 +80,9 @@ pub const THROTTLE_REASONS: [(u64, &str); 8] = [
     (0x80, "hw_power_brake"),
     (0x100, "display_clocks"),
 ];
+
+/// The reasons that are limits being hit, not settings.
+pub const FORCED_THROTTLING: u64 = 0x4 | 0x8 | 0x20 | 0x40 | 0x80;
 
 pub fn throttle_names(bits: u64) -> Vec<String> {
     let active = THROTTLE_REASONS.iter().filter(|(bit, _)| bits & bit != 0);

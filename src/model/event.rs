@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{DeviceEvent, Digest, Nanos, ProbeEvent, QueueEvent, Request, Response};
+use super::{DeviceEvent, Digest, Nanos, ProbeEvent, QueueEvent, Request, Response, SpanId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
@@ -19,7 +19,11 @@ pub enum Fact {
     },
     /// Time has passed: the only event on which jobs are emitted.
     Tick,
+    /// What an hour of one GPU costs.
+    Price(f64),
     Opened(Box<Request>),
+    /// Bytes are passing through this WebSocket.
+    Traffic(SpanId),
     Closed(Box<Response>),
     Queue(QueueEvent),
     /// Names of a Gradio app's functions by index. Hidden functions have none.

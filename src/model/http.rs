@@ -33,6 +33,8 @@ pub enum Expect {
     Work,
     /// As `Work`, and the app may pass it on to its own queue.
     ToolCall,
+    /// A WebSocket, which the app works on while there is traffic.
+    Socket,
     /// It puts a job in Gradio's queue.
     Queued,
     Plumbing,

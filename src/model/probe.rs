@@ -6,7 +6,13 @@ use super::{Digest, Nanos, Outcome, TraceParent, Window};
 
 /// Names a piece of work in the app: one call of a function, for one job or a batch.
 /// Kernels carry the tag of the thread that launched them; 0 is no tag.
+/// The low byte numbers the stage within the work; 0 is none.
 pub type Tag = u64;
+
+/// The tag of the work as a whole.
+pub fn work_of(tag: Tag) -> Tag {
+    tag & !0xff
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -29,7 +35,7 @@ pub enum ProbeEvent {
         name: String,
     },
     Activity(Activity),
-    /// A CUDA event pair around one step of the function.
+    /// A CUDA event pair around one pass through the function or a stage.
     Timed {
         tag: Tag,
         elapsed: Nanos,
@@ -52,10 +58,19 @@ pub enum ProbeEvent {
         phase: Phase,
         window: Window,
     },
+    /// One pass through a stage, which lies within the stage or work `parent`.
+    Stage {
+        tag: Tag,
+        parent: Tag,
+        name: String,
+        window: Window,
+    },
     Ended {
         tag: Tag,
         outcome: Outcome,
         error_type: Option<String>,
+        route: Option<String>,
+        host: Option<HostUse>,
     },
 }
 
@@ -76,6 +91,21 @@ pub enum WorkKind {
     Queued,
     /// A Gradio function called without the queue; validators and cache look-ups too.
     Direct,
+    /// A request to an ASGI or WSGI app.
+    Http,
+}
+
+/// What the threads that did the work used, by the kernel's accounts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HostUse {
+    pub cpu_ns: u64,
+    pub voluntary_switches: u64,
+    pub involuntary_switches: u64,
+    pub minor_faults: u64,
+    pub major_faults: u64,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
 }
 
 /// One of the requests that a piece of work serves.
@@ -86,6 +116,8 @@ pub struct Member {
     pub session: Option<Digest>,
     pub user: Option<String>,
     pub queued_at: Option<Nanos>,
+    /// Jobs with the same one take turns.
+    pub slot: Option<Digest>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -8,10 +8,10 @@ use http::request::Parts;
 use http::{HeaderMap, StatusCode};
 use percent_encoding::percent_decode_str;
 
-use super::gradio::Site;
 use super::gradio::bodies::{Asked, ConfigReader, PageSniffer, Said};
 use super::gradio::route::{self, Matched, Route};
 use super::gradio::streams::{Kind, Stream, rpc_ticket};
+use super::gradio::{Api, Site};
 use super::json::Scanner;
 use super::request::{self, header};
 use crate::model::{
@@ -123,7 +123,7 @@ impl Exchange {
             Reader::Stream(stream) => stream.feed(bytes, &mut |event| emit(Fact::Queue(event))),
             Reader::Page(sniffer) => {
                 if sniffer.finds_gradio(bytes) {
-                    self.site.found_app(&self.folder);
+                    self.site.found_app(&self.folder, Api::Bare);
                     self.is_gradio_page = true;
                     self.reader = Reader::Nothing;
                 }
@@ -211,10 +211,18 @@ impl Exchange {
             }
         };
         if proven || (matched.certain && accepted) {
-            self.site.found_app(&matched.root);
+            self.site.found_app(&matched.root, matched.api());
         }
 
-        let is_gradio = matched.certain || proven || self.site.has_app(&matched.root);
+        // Without the prefix a path proves little, even under a known root: the bodies must fit too.
+        let fits = match matched.route {
+            Route::Run { .. } | Route::Call { .. } => asked.has_data && !accepted,
+            Route::Upload => !said.files.is_empty() || !accepted,
+            Route::Cancel | Route::Reset => asked.event.is_some() || asked.session.is_some(),
+            _ => true,
+        };
+        let is_gradio =
+            proven || matched.api() == Api::Prefixed || (fits && self.site.app_at(&matched.root).is_some());
         let session = asked.session.as_ref().map(|session| salt.digest(session)).or(self.session_in_query);
         match (call, &matched.route) {
             (None, Route::Upload) => {

@@ -38,7 +38,14 @@ pub fn describe(head: &Parts, peer: SocketAddr, context: SpanContext, gradio: Op
     let hides_path = gradio.is_some_and(|matched| matched.path_is_secret);
     Request {
         context,
-        expect: gradio.map_or(Expect::Work, Matched::expect),
+        expect: match gradio.map_or(Expect::Work, Matched::expect) {
+            Expect::Work
+                if first("upgrade").is_some_and(|protocol| protocol.eq_ignore_ascii_case("websocket")) =>
+            {
+                Expect::Socket
+            }
+            other => other,
+        },
         method: clip(head.method.as_str(), MAX_NAME_BYTES),
         scheme: match first("x-forwarded-proto") {
             Some("https" | "wss") => "https",

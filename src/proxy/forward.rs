@@ -10,16 +10,21 @@ use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use tokio_util::io::InspectReader;
 
 use super::body::{RequestBody, ResponseBody};
 use super::names::Lookup;
 use super::upstream::Failure;
 use super::watch::{Guard, Watch};
 use super::{Proxy, headers};
-use crate::model::{End, Expect, Fact, SpanId, TraceId, TraceParent};
+use crate::clock;
+use crate::model::{End, Expect, Fact, MILLISECOND, Nanos, SpanId, TraceId, TraceParent};
 use crate::protocol::exchange::Exchange;
 use crate::protocol::gradio::route::Route;
 use crate::protocol::{request, trace_context};
+
+/// A busy WebSocket says so this often.
+const TRAFFIC_REPORTS: Nanos = 250 * MILLISECOND;
 
 type Reply = Response<Either<ResponseBody, Full<Bytes>>>;
 
@@ -48,9 +53,10 @@ pub async fn forward(proxy: Arc<Proxy>, request: Request<Incoming>, peer: Socket
             head.headers.remove("tracestate");
         }
     }
+    let is_socket = described.expect == Expect::Socket;
     proxy.bus.send(Fact::Opened(Box::new(described)));
-    let is_endless =
-        exchange.gradio().is_some_and(|matched| matches!(matched.route, Route::Idle | Route::McpStream));
+    let is_endless = is_socket
+        || exchange.gradio().is_some_and(|matched| matches!(matched.route, Route::Idle | Route::McpStream));
     let lookup = exchange.gradio().and_then(|matched| Lookup::new(matched, &head.headers));
     let guard = Guard {
         watch: Watch::new(proxy.clone(), exchange, lookup),
@@ -60,7 +66,7 @@ pub async fn forward(proxy: Arc<Proxy>, request: Request<Incoming>, peer: Socket
     headers::prepare_request(&mut head, peer.ip(), &proxy.upstream.target);
     let request = Request::from_parts(head, RequestBody::new(body, guard.watch.clone()));
     let mut reply = match proxy.upstream.send(request).await {
-        Ok(response) => relay(response, guard, client_upgrade),
+        Ok(response) => relay(response, span, guard, client_upgrade),
         Err(failure) => bad_gateway(&failure, &guard.watch),
     };
     let trace = HeaderValue::try_from(trace.to_string()).expect("hexadecimal is a valid header");
@@ -68,23 +74,32 @@ pub async fn forward(proxy: Arc<Proxy>, request: Request<Incoming>, peer: Socket
     reply
 }
 
-fn relay(response: Response<Incoming>, guard: Guard, client_upgrade: Option<OnUpgrade>) -> Reply {
+fn relay(response: Response<Incoming>, id: SpanId, guard: Guard, client_upgrade: Option<OnUpgrade>) -> Reply {
     let (mut head, body) = response.into_parts();
     guard.watch.observe(|exchange, mut emit| exchange.response_head(head.status, &head.headers, &mut emit));
     headers::prepare_response(&mut head);
     match (client_upgrade, head.extensions.remove::<OnUpgrade>()) {
         (Some(client), Some(app)) if head.status == StatusCode::SWITCHING_PROTOCOLS => {
-            tokio::spawn(tunnel(client, app, guard));
+            tokio::spawn(tunnel(client, app, id, guard));
             Response::from_parts(head, Either::Right(Full::default()))
         }
         _ => Response::from_parts(head, Either::Left(ResponseBody::new(body, guard))),
     }
 }
 
-async fn tunnel(client: OnUpgrade, app: OnUpgrade, guard: Guard) {
+async fn tunnel(client: OnUpgrade, app: OnUpgrade, id: SpanId, guard: Guard) {
     let Ok((client, app)) = tokio::try_join!(client, app) else { return };
+    let watched = |side| {
+        let (watch, mut due) = (guard.watch.clone(), 0);
+        InspectReader::new(TokioIo::new(side), move |bytes: &[u8]| {
+            if !bytes.is_empty() && clock::now() >= due {
+                due = clock::now() + TRAFFIC_REPORTS;
+                watch.observe(|_, emit| emit(Fact::Traffic(id)));
+            }
+        })
+    };
     // Peers often reset a WebSocket after its closing handshake, so an error here is no failure.
-    let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(app)).await;
+    let _ = tokio::io::copy_bidirectional(&mut watched(client), &mut watched(app)).await;
     guard.watch.end(End::Complete);
 }
 

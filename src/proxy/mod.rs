@@ -79,7 +79,7 @@ impl Proxy {
         }
     }
 
-    /// Stops accepting, and returns when no request is left but Gradio's endless heartbeats.
+    /// Stops accepting, and returns when no request is left but those that need never end.
     pub async fn drain(&self) {
         self.draining.cancel();
         self.in_flight.close();
@@ -98,6 +98,7 @@ impl Proxy {
             .max_buf_size(MAX_BUFFER_BYTES)
             .max_headers(MAX_HEADERS)
             .auto_date_header(false)
+            .preserve_header_case(true)
             .serve_connection(TokioIo::new(Lingering::new(stream)), service)
             .with_upgrades();
         let mut connection = std::pin::pin!(connection);

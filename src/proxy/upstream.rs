@@ -89,6 +89,7 @@ impl Upstream {
         let (sender, connection) = http1::Builder::new()
             .max_buf_size(super::MAX_BUFFER_BYTES)
             .max_headers(super::MAX_HEADERS)
+            .preserve_header_case(true)
             .handshake(TokioIo::new(Forgiving::new(stream)))
             .await
             .map_err(Failure::Broken)?;

@@ -61,6 +61,9 @@ with gr.Blocks(analytics_enabled=False) as demo:
     gr.Button("together").click(together, text, answer, api_name="together", batch=True, max_batch_size=4)
     gr.Button("unqueued").click(lambda seconds: nap(seconds), text, answer, api_name="unqueued", queue=False)
     gr.Button("measure").click(measure, gr.File(label="file"), answer, api_name="measure")
+    if MAJOR >= 5:
+        check = {"validator": lambda seconds: gr.validate(float(seconds) >= 0, "too short")}
+        gr.Button("checked").click(lambda seconds: nap(seconds), text, answer, api_name="checked", **check)
     if MAJOR == 6:
         microphone = gr.Audio(sources=["microphone"], streaming=True, type="filepath")
         microphone.stream(lambda _: "heard", microphone, answer, api_name="listen", time_limit=30)

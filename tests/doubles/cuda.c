@@ -101,11 +101,14 @@ int cuLaunchKernel(const char *name, unsigned gx, unsigned gy, unsigned gz, unsi
                    unsigned shared, struct stream *stream, void **arguments, void **extra) {
     if (!current) return NO_CONTEXT;
     uint32_t correlation = call(307);
-    struct operation kernel = {.name = name, .end = *(uint64_t *)arguments[0]};
+    struct operation kernel = {.name = name, .end = strcmp(name, "canary") ? *(uint64_t *)arguments[0] : 1000};
     if (stream && stream->capture) stream->capture->nodes[stream->capture->size++] = kernel;
     else run(kernel, correlation);
     return OK;
 }
+
+int cuGraphDestroy(struct graph *graph) { return OK; }
+int cuGraphExecDestroy(struct graph *graph) { return OK; }
 
 int cuGraphLaunch(struct graph *graph, struct stream *stream) {
     uint32_t correlation = call(514);

@@ -5,8 +5,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3 };
+enum { OK = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
 
 static int find(const char *wanted, uint64_t *value) {
     FILE *file = fopen(getenv("DOUBLE_NVML"), "r");
@@ -58,4 +59,34 @@ int nvmlDeviceGetCurrentClocksThrottleReasons(intptr_t device, uint64_t *bits) {
 int nvmlDeviceGetMemoryInfo_v2(intptr_t device, uint64_t *memory) {
     memory[1] = 24ull << 30;
     return wide(device, "memory", &memory[4]);
+}
+
+/* The counter runs at the power that "energy" gives. */
+int nvmlDeviceGetTotalEnergyConsumption(intptr_t device, uint64_t *millijoules) {
+    static uint64_t counter, read_at;
+    uint64_t milliwatts = 0;
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    uint64_t now = time.tv_sec * 1000 + time.tv_nsec / 1000000;
+    int status = wide(device, "energy", &milliwatts);
+    *millijoules = counter += read_at ? milliwatts * (now - read_at) / 1000 : 0;
+    read_at = now;
+    return status;
+}
+
+/* Processes are "busy0", "busy1" and so on, each at 40%, and "present0" and so on. */
+static unsigned list(intptr_t device, const char *kind, unsigned *rows, int words_per_row) {
+    unsigned count = 0, pid;
+    for (char name[32]; sprintf(name, "%s%u", kind, count), narrow(device, name, &pid) == OK; count++)
+        if (rows) rows[count * words_per_row] = pid;
+    return count;
+}
+int nvmlDeviceGetProcessUtilization(intptr_t device, unsigned *rows, unsigned *count, uint64_t since) {
+    *count = list(device, "busy", rows, 8);
+    for (unsigned row = 0; rows && row < *count; row++) rows[row * 8 + 4] = 40;
+    return rows || !*count ? OK : INSUFFICIENT_SIZE;
+}
+int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t device, unsigned *count, unsigned *rows) {
+    *count = list(device, "present", rows, 6);
+    return rows || !*count ? OK : INSUFFICIENT_SIZE;
 }

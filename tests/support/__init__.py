@@ -11,6 +11,7 @@ ROOT = TESTS.parent
 APPS = TESTS / "apps"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "gpuspan-dev"
 GPUSPAN = str(Path(os.environ.get("TEST_GPUSPAN", ROOT / "target/release/gpuspan")).resolve())
+RUST_EXAMPLE = Path(GPUSPAN).parent / "examples/axum-cudarc"
 
 
 def app_command(name, *arguments, python=sys.executable):

@@ -1,16 +1,17 @@
-//! A job's own GPU time, its busy periods, its top kernels and who made it wait.
+//! A job's own GPU time, its busy periods and its top kernels.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
 
-use super::{MAX_LINKS, link};
-use crate::attribution::job::Job;
+use super::{Sources, contention};
 use crate::attribution::lifecycle::View;
 use crate::attribution::probes::Probes;
 use crate::attribution::timeline::Timeline;
-use crate::attribution::usage::{KernelTotal, Usage};
-use crate::model::{Nanos, Span, Window, attr, millis};
+use crate::attribution::usage::{KernelTotal, NameId, Usage};
+use crate::model::{Nanos, SECOND, Span, Window, attr, millis};
 use crate::protocol::kernel_name;
 
+const HOUR: Nanos = 3600 * SECOND;
 const TOP_KERNELS: usize = 10;
 
 pub fn total_usage(view: &View<'_>, timeline: &Timeline) -> Usage {
@@ -20,15 +21,20 @@ pub fn total_usage(view: &View<'_>, timeline: &Timeline) -> Usage {
 }
 
 pub fn events_ns(view: &View<'_>) -> Option<f64> {
-    view.all.iter().filter_map(|work| work.events_ns).reduce(Nanos::saturating_add).map(|nanos| nanos as f64)
+    view.all
+        .iter()
+        .filter_map(|work| work.events_ns.get(&work.tag).copied())
+        .reduce(Nanos::saturating_add)
+        .map(|nanos| nanos as f64)
 }
 
 /// Uses the best method there is: kernels, then CUDA events, then the device's `estimate_ns`.
-pub fn add(view: &View<'_>, usage: &Usage, estimate_ns: Option<f64>, probes: &Probes, span: &mut Span) {
+pub fn add(view: &View<'_>, usage: &Usage, estimate_ns: Option<f64>, sources: &Sources<'_>, span: &mut Span) {
     let job = view.job;
     let batch_size = view.all.iter().map(|work| work.members.len()).max().unwrap_or(1) as f64;
     let shared_ns: f64 = job.gpu.shared_ns.values().sum();
-    let by_kernels = job.gpu.coverage.traced && !job.gpu.coverage.paused;
+    let by_kernels = job.gpu.coverage.is_whole();
+    span.attributes.set_known(attr::PROBE_PAUSED, job.gpu.coverage.paused.then_some(true));
     let timed = if by_kernels {
         let method = if batch_size > 1.0 || shared_ns > 0.0 { "batch_share" } else { "kernels" };
         Some((usage.busy_ns() as f64 / batch_size + shared_ns, method))
@@ -39,6 +45,7 @@ pub fn add(view: &View<'_>, usage: &Usage, estimate_ns: Option<f64>, probes: &Pr
     let Some((nanos, method)) = timed else { return };
     span.attributes.set(attr::GPU_TIME_MS, millis(nanos));
     span.attributes.set(attr::GPU_TIME_METHOD, method);
+    span.attributes.set_known(attr::COST, sources.price_per_hour.map(|price| price * nanos / HOUR as f64));
     span.attributes
         .set_known(attr::GPU_SHARED_MS, (by_kernels && shared_ns > 0.0).then(|| millis(shared_ns)));
     // With a share of untagged kernels and none of its own, a count of 0 would be false.
@@ -49,29 +56,20 @@ pub fn add(view: &View<'_>, usage: &Usage, estimate_ns: Option<f64>, probes: &Pr
     if !view.all.is_empty() {
         span.attributes.set(attr::COPY_TIME_MS, millis(usage.copy_ns as f64 / batch_size));
         span.attributes.set(attr::COPY_BYTES, (usage.copy_bytes as f64 / batch_size) as u64);
-        add_waits(job, usage, span);
+        contention::add_waits(job, usage, span);
     }
     for period in &usage.periods.list {
         span.children
             .push(Span::new("gpu busy", period.window).with(attr::BUSY_MS, millis(period.busy as f64)));
     }
-    add_top_kernels(usage, probes, span);
+    add_top_kernels(usage, sources.probes, span);
 }
 
-fn add_waits(job: &Job, usage: &Usage, span: &mut Span) {
-    span.attributes.set(attr::WAIT_MS, millis(usage.wait_ns as f64));
-    span.attributes.set(attr::WAIT_CAUSED_MS, millis(job.gpu.wait_caused_ns));
-    let mut blockers: Vec<_> = job.gpu.blockers.values().collect();
-    blockers.sort_by(|a, b| b.1.total_cmp(&a.1));
-    if let Some((main, _)) = blockers.first() {
-        span.attributes.set(attr::BLOCKER_NAME, main.name.as_str());
-        span.attributes.set(attr::BLOCKER_TRACE_ID, main.trace.to_string());
-    }
-    for (blocker, nanos) in blockers.into_iter().take(MAX_LINKS) {
-        let mut link = link(blocker, "gpu");
-        link.attributes.set(attr::WAIT_MS, millis(*nanos));
-        span.links.push(link);
-    }
+/// The longest in total first.
+pub fn ranked(totals: &HashMap<NameId, KernelTotal>) -> Vec<(&NameId, &KernelTotal)> {
+    let mut ranked: Vec<_> = totals.iter().collect();
+    ranked.sort_unstable_by_key(|(id, total)| (Reverse(total.time), **id));
+    ranked
 }
 
 /// One span for each name. It starts with the first such kernel and is as long as all of them.
@@ -84,9 +82,7 @@ fn add_top_kernels(usage: &Usage, probes: &Probes, span: &mut Span) {
             .with(attr::KERNEL_COUNT, total.count)
             .with(attr::KERNEL_TIME_MS, millis(total.time as f64))
     };
-    let mut ranked: Vec<_> = usage.by_name.iter().collect();
-    ranked.sort_unstable_by_key(|(id, total)| (Reverse(total.time), **id));
-    for (id, total) in ranked.into_iter().take(TOP_KERNELS) {
+    for (id, total) in ranked(&usage.by_name).into_iter().take(TOP_KERNELS) {
         let name = probes.kernel_name(*id);
         span.children.push(
             child(format!("kernel {}", kernel_name::short(name)), *total).with(attr::KERNEL_NAME, name),

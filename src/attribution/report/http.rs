@@ -10,6 +10,7 @@ const KNOWN_METHODS: [&str; 10] =
 pub fn describe(
     request: &Request,
     response: Option<&Response>,
+    apps_route: Option<String>,
     routes: &mut Routes,
     attributes: &mut Attributes,
 ) -> String {
@@ -17,6 +18,7 @@ pub fn describe(
     let status = response.and_then(|response| response.status);
     let route = match response {
         Some(response) if response.role != Role::Plain => request.route.clone(),
+        _ if apps_route.is_some() => apps_route,
         _ => {
             let reached = response.is_some_and(|response| response.end != End::Unreachable);
             routes.name(

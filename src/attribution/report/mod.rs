@@ -1,21 +1,24 @@
 //! Turns a finished job into its span and that span's children.
 
+mod breakdown;
+mod contention;
 mod device;
 mod gpu;
 mod http;
 mod phases;
+mod stages;
 
 use std::collections::HashMap;
 
 use super::devices::Devices;
-use super::job::JobRef;
+use super::job::{Job, JobRef};
+use super::jobs::Jobs;
 use super::lifecycle::{Ending, View};
 use super::probes::Probes;
 use super::routes::Routes;
+use super::slots::Slots;
 use super::timeline::Timeline;
-use crate::model::{
-    Attributes, Digest, Expect, Function, Link, Mark, Nanos, Outcome, Role, SECOND, Span, Window, attr,
-};
+use crate::model::{Attributes, Digest, Function, Link, Mark, Nanos, Outcome, SECOND, Span, Window, attr};
 
 /// A job starts with its upload if it follows this closely. A longer pause is the user's.
 const UPLOAD_PAUSE: Nanos = 2 * SECOND;
@@ -23,21 +26,22 @@ const UPLOAD_PAUSE: Nanos = 2 * SECOND;
 const MAX_LINKS: usize = 32;
 
 pub struct Sources<'a> {
+    pub jobs: &'a Jobs,
+    pub slots: &'a Slots,
     pub timeline: &'a Timeline,
     pub probes: &'a Probes,
     pub devices: &'a Devices,
     pub functions: &'a HashMap<(Digest, u32), Option<String>>,
+    pub price_per_hour: Option<f64>,
 }
 
 /// `None` for plumbing that has not failed.
 pub fn span(view: &View<'_>, ending: &Ending, sources: &Sources<'_>, routes: &mut Routes) -> Option<Span> {
     let job = view.job;
-    let is_job = view.is_gradio()
-        || match job.response() {
-            Some(response) => response.role == Role::Plain,
-            None if job.request.as_ref()?.expect == Expect::Plumbing => return None,
-            None => true,
-        };
+    let is_job = view.is_job();
+    if !is_job && job.closed.is_none() {
+        return None;
+    }
     let usage = gpu::total_usage(view, sources.timeline);
     let start = match job.uploads {
         Some(upload) if upload.window.end + UPLOAD_PAUSE > job.opened_at => {
@@ -51,7 +55,8 @@ pub fn span(view: &View<'_>, ending: &Ending, sources: &Sources<'_>, routes: &mu
     let mut span = Span::new("", Window::new(start, end));
 
     if let Some(request) = &job.request {
-        span.name = http::describe(request, job.response(), routes, &mut span.attributes);
+        let told = view.all.iter().find_map(|work| work.ended.as_ref()?.route.clone());
+        span.name = http::describe(request, job.response(), told, routes, &mut span.attributes);
     }
     span.failed = ending.outcome.is_some_and(Outcome::is_failure);
     if span.failed {
@@ -62,7 +67,7 @@ pub fn span(view: &View<'_>, ending: &Ending, sources: &Sources<'_>, routes: &mu
         return Some(span);
     }
 
-    span.attributes.set(attr::JOB, true);
+    span.attributes.set(if job.is_late { attr::LATE } else { attr::JOB }, true);
     span.attributes.set_known(attr::OUTCOME, ending.outcome.map(Outcome::as_str));
     if ending.incomplete || job.gpu.coverage.lossy || view.is_working() {
         span.attributes.set(attr::INCOMPLETE, true);
@@ -72,28 +77,43 @@ pub fn span(view: &View<'_>, ending: &Ending, sources: &Sources<'_>, routes: &mu
     }
     if view.is_gradio() {
         describe_gradio(view, sources, &mut span);
-        phases::add(view, ending, &mut span);
+        if let Some(queue) = phases::add(view, ending, &mut span) {
+            contention::add_slot_holders(view, queue, sources, &mut span);
+        }
     }
+    stages::add(view, &usage, sources.probes, &mut span);
+    breakdown::add_host_use(view, &mut span.attributes);
     if let Some(running) = view.running().and_then(|running| running.overlap(span.window)) {
         span.attributes.set(attr::CONCURRENT_REQUESTS, job.gpu.most_at_once.saturating_sub(1));
         let estimate = device::add(job, &usage, running, sources, &mut span);
-        gpu::add(view, &usage, estimate, sources.probes, &mut span);
+        gpu::add(view, &usage, estimate, sources, &mut span);
+        if job.gpu.coverage.is_whole() {
+            breakdown::add_parts(job, &usage, &mut span);
+        }
     }
     Some(span)
 }
 
-fn describe_gradio(view: &View<'_>, sources: &Sources<'_>, span: &mut Span) {
-    let job = view.job;
+/// The function's name if it is known, and the name of the job's span.
+fn gradio_names(job: &Job, sources: &Sources<'_>) -> (Option<String>, String) {
     let name = job.hook.name.clone().or_else(|| match &job.call()?.function {
         Function::Named(name) => Some(name.clone()),
         Function::Indexed { app, index } => sources.functions.get(&(*app, *index)).cloned().flatten(),
         Function::Unknown => None,
     });
-    span.name = match (&name, job.call().map(|call| &call.function)) {
+    let span_name = match (&name, job.call().map(|call| &call.function)) {
+        (Some(name), _) if job.is_late => format!("late {name}"),
         (Some(name), _) => format!("gradio {name}"),
         (None, Some(Function::Indexed { index, .. })) => format!("gradio fn_{index}"),
         (None, _) => "gradio".to_owned(),
     };
+    (name, span_name)
+}
+
+fn describe_gradio(view: &View<'_>, sources: &Sources<'_>, span: &mut Span) {
+    let job = view.job;
+    let name;
+    (name, span.name) = gradio_names(job, sources);
     span.attributes.set_known(attr::API_NAME, name);
     span.attributes.set_known(attr::VIA, job.call().map(|call| call.via.as_str()));
     span.attributes.set_known(attr::SESSION_ID, job.session().map(String::from));

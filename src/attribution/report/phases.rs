@@ -6,7 +6,8 @@ use crate::attribution::job::Steps;
 use crate::attribution::lifecycle::{Ending, View};
 use crate::model::{Answer, Nanos, Outcome, Phase, Span, Via, Window, attr, millis};
 
-pub fn add(view: &View<'_>, ending: &Ending, span: &mut Span) {
+/// Returns when the job was in the queue.
+pub fn add(view: &View<'_>, ending: &Ending, span: &mut Span) -> Option<Window> {
     let job = view.job;
     if let Some(upload) = job.uploads {
         let steps = Steps { window: upload.window, time: upload.time, count: upload.count };
@@ -28,9 +29,10 @@ pub fn add(view: &View<'_>, ending: &Ending, span: &mut Span) {
         }
         span.children.push(child);
     }
+    queue
 }
 
-fn child(name: &str, steps: Steps, source: &str) -> Span {
+pub fn child(name: &str, steps: Steps, source: &str) -> Span {
     let span = Span::new(name, steps.window).with(attr::SOURCE, source);
     if steps.count == 1 {
         return span;

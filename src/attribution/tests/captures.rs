@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, Request, StatusCode};
 use super::Harness;
 use crate::model::{End, Fact, MILLISECOND, Nanos, Record, SECOND, SpanId, TraceId, attr};
 use crate::protocol::exchange::Exchange;
-use crate::protocol::gradio::Site;
+use crate::protocol::gradio::{Api, Site};
 use crate::protocol::privacy::Salt;
 use crate::protocol::request;
 
@@ -74,7 +74,7 @@ fn play(name: &str, root: &str) -> Vec<Record> {
     let path = format!("{}/tests/fixtures/gradio-wire/{name}.txt", env!("CARGO_MANIFEST_DIR"));
     let site = Arc::new(Site::new(Salt([0; 16])));
     // The captures leave out the page and the config, which would have shown this.
-    site.found_app(root);
+    site.found_app(root, Api::Bare);
     let (mut harness, mut open) = (Harness::default(), Connections::new());
     for (line, number) in std::fs::read_to_string(path).unwrap().lines().skip(1).zip(1..) {
         let (ms, line) = line.trim_start().split_once(' ').unwrap();

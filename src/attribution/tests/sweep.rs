@@ -64,7 +64,10 @@ fn attribute(works: &[Work], kernels: &[Kernel], rng: &mut StdRng) -> Harness {
             ran.start,
             ProbeEvent::Began { tag: *tag, name: "f".into(), kind: WorkKind::Queued, members },
         ));
-        events.push((ran.end, ProbeEvent::Ended { tag: *tag, outcome: Outcome::Ok, error_type: None }));
+        events.push((
+            ran.end,
+            ProbeEvent::Ended { tag: *tag, outcome: Outcome::Ok, error_type: None, route: None, host: None },
+        ));
     }
     let arrivals: Vec<_> = kernels.iter().map(|kernel| kernel.ran.end + rng.random_range(0..300)).collect();
     for (kernel, arrival) in kernels.iter().zip(&arrivals) {
@@ -156,6 +159,11 @@ fn agrees_with_the_naive_model_and_accounts_for_all_busy_time() {
             );
             assert_eq!(job.span.attributes.get(attr::INCOMPLETE), None, "seed {seed}");
         }
+        for job in &records {
+            let parts =
+                [attr::PART_GPU_MS, attr::PART_BLOCKED_MS, attr::PART_HOST_MS].map(|key| figure(job, key));
+            close("parts", parts.iter().sum(), job.span.window.len() as f64 / MILLISECOND as f64);
+        }
         let total = |key| records.iter().map(|job| figure(job, key)).sum::<f64>();
         close("busy", tagged + total(attr::GPU_SHARED_MS) + engine.background_ns / MILLISECOND as f64, busy);
         close("blame", total(attr::WAIT_CAUSED_MS), total(attr::WAIT_MS));
@@ -172,7 +180,8 @@ fn a_silent_probe_delays_a_job_only_so_long_and_marks_it() {
         kind: WorkKind::Queued,
         members: vec![Member::default()],
     };
-    let ended = ProbeEvent::Ended { tag: 256, outcome: Outcome::Ok, error_type: None };
+    let ended =
+        ProbeEvent::Ended { tag: 256, outcome: Outcome::Ok, error_type: None, route: None, host: None };
     let events: [(Nanos, _); 4] = [
         (0, ProbeEvent::Connected { pid: 1 }),
         (0, ProbeEvent::Tracing(Tracing::On)),

@@ -11,7 +11,7 @@ use crate::buffers::{Ran, Record};
 use crate::launches::{Launches, Note};
 use crate::link::Link;
 use crate::session::Session;
-use crate::wire::{Message, Operation, Tracing};
+use crate::wire::{self, Message, Operation, Tracing};
 use crate::{contained, os};
 
 const ROUND: Duration = Duration::from_millis(50);
@@ -160,13 +160,6 @@ impl Worker {
 
 /// Ordinals depend on `CUDA_VISIBLE_DEVICES`, so only the UUID means the same to NVML.
 fn device_uuid(ordinal: u32) -> String {
-    let Some(uuid) = contained(|| device::get(ordinal as i32).and_then(device::get_uuid).ok()) else {
-        return format!("cuda:{ordinal}");
-    };
-    let mut text = String::from("GPU");
-    for (place, byte) in uuid.bytes.iter().enumerate() {
-        let dash = if matches!(place, 0 | 4 | 6 | 8 | 10) { "-" } else { "" };
-        text.push_str(&format!("{dash}{:02x}", byte.to_ne_bytes()[0]));
-    }
-    text
+    let uuid = contained(|| device::get(ordinal as i32).and_then(device::get_uuid).ok());
+    uuid.map_or_else(|| format!("cuda:{ordinal}"), |uuid| wire::device_uuid(uuid.bytes))
 }

@@ -21,6 +21,7 @@ pub struct Asked {
     pub session: Option<String>,
     pub event: Option<String>,
     pub files: Vec<String>,
+    pub has_data: bool,
     pub calls_tool: bool,
     pub tool: Option<String>,
     pub rpc_id: Option<String>,
@@ -37,6 +38,7 @@ impl Picker for Asked {
             Token::Text(text) if path.ends_with("path") && self.files.len() < MAX_FILES => {
                 self.files.push(text.to_owned());
             }
+            _ if path.is(&["data"]) => self.has_data = true,
             _ if path.is(&["id"]) => self.rpc_id = rpc_id(token),
             _ => {}
         }

@@ -3,7 +3,7 @@
 use http::Method;
 use percent_encoding::percent_decode_str;
 
-use super::Site;
+use super::{Api, Site};
 use crate::model::Expect;
 
 const API_PREFIX: &str = "/gradio_api";
@@ -58,6 +58,10 @@ impl Matched {
         format!("{}{}{}", self.root, self.prefix, self.pattern)
     }
 
+    pub fn api(&self) -> Api {
+        if self.prefix.is_empty() { Api::Bare } else { Api::Prefixed }
+    }
+
     pub fn expect(&self) -> Expect {
         match self.route {
             Route::Join | Route::JoinSocket => Expect::Queued,
@@ -66,6 +70,8 @@ impl Matched {
             Route::Run { .. } => Expect::Work,
             _ if !self.certain => Expect::Work,
             Route::Call { .. } => Expect::Queued,
+            // An app that shares its root with Gradio 4 may have routes of these names.
+            Route::Upload | Route::Cancel | Route::Reset if self.api() == Api::Bare => Expect::Work,
             _ => Expect::Plumbing,
         }
     }
@@ -86,14 +92,22 @@ pub fn classify(method: &Method, path: &str, site: &Site) -> Option<Matched> {
         Some((root, rest.strip_prefix(API_PREFIX).filter(|rest| rest.starts_with('/'))?))
     });
     if let Some((root, rest)) = prefixed {
-        let found = mcp_route(method, rest).or_else(|| api_route(method, rest));
-        let found = found.or_else(|| page_route(rest)).unwrap_or((Route::Other, "/{file}"));
+        let found = prefixed_route(method, rest).or_else(|| api_route(method, rest));
+        let found = found
+            .or_else(|| page_route(rest))
+            .or_else(|| support_route(rest))
+            .unwrap_or((Route::Other, "/{file}"));
         return Some(matched(root, API_PREFIX, true, found));
     }
     splits.find_map(|(root, rest)| {
-        let (api, page) = (api_route(method, rest), page_route(rest));
-        let certain = (api.is_some() || page.is_some()) && site.has_app(root);
-        Some(matched(root, "", certain, api.or(page.filter(|_| certain))?))
+        let app = site.app_at(root);
+        let api = api_route(method, rest)
+            .filter(|(route, _)| app != Some(Api::Prefixed) || *route == Route::Config);
+        let found = api.or_else(|| match app? {
+            Api::Bare => page_route(rest).or_else(|| support_route(rest)),
+            Api::Prefixed => page_route(rest),
+        });
+        Some(matched(root, "", app.is_some(), found?))
     })
 }
 
@@ -118,8 +132,8 @@ fn api_route(method: &Method, path: &str) -> Option<(Route, &'static str)> {
         ("POST", ["cancel"]) => (Route::Cancel, "/cancel"),
         ("POST", ["reset"]) => (Route::Reset, "/reset"),
         ("POST", ["upload"]) => (Route::Upload, "/upload"),
-        ("POST", ["stream", event]) => (Route::Feed { event: decoded(event) }, "/stream/{event}"),
-        (_, ["stream", _, ..]) => (Route::Other, "/stream/{session}"),
+        (_, ["call", _, _, ..]) => (Route::Other, "/call/{api_name}/{event}"),
+        (_, ["stream", _, _, _, ..]) => (Route::Other, "/stream/{session}"),
         ("GET", ["config"]) => (Route::Config, "/config"),
         (_, ["heartbeat", _]) => (Route::Idle, "/heartbeat/{session}"),
         (_, [first, ..]) if first.starts_with("file=") => (Route::Other, "/file={file}"),
@@ -128,8 +142,11 @@ fn api_route(method: &Method, path: &str) -> Option<(Route, &'static str)> {
     })
 }
 
-fn mcp_route(method: &Method, path: &str) -> Option<(Route, &'static str)> {
+/// Routes that only versions 5 and 6 have.
+fn prefixed_route(method: &Method, path: &str) -> Option<(Route, &'static str)> {
     Some(match (method.as_str(), segments(path).as_slice()) {
+        ("POST", ["stream", event]) => (Route::Feed { event: (*event).to_owned() }, "/stream/{event}"),
+        (_, ["stream", _, ..]) => (Route::Other, "/stream/{event}"),
         ("POST", ["mcp", ..]) => (Route::Mcp, "/mcp"),
         ("GET", ["mcp", "sse"]) => (Route::McpStream, "/mcp/sse"),
         ("GET", ["mcp"] | ["mcp", "http"]) => (Route::Idle, "/mcp"),
@@ -137,46 +154,28 @@ fn mcp_route(method: &Method, path: &str) -> Option<(Route, &'static str)> {
     })
 }
 
-/// The page and what it loads.
-fn page_route(path: &str) -> Option<(Route, &'static str)> {
-    const SINGLE: [&str; 17] = [
-        "/",
-        "/app_id",
-        "/component_server",
-        "/favicon.ico",
-        "/info",
-        "/login",
-        "/login_check",
-        "/logout",
-        "/manifest.json",
-        "/monitoring",
-        "/openapi.json",
-        "/queue/status",
-        "/robots.txt",
-        "/startup-events",
-        "/theme.css",
-        "/token",
-        "/user",
-    ];
-    const FOLDERS: [&str; 8] = [
-        "/_app/{asset}",
-        "/assets/{asset}",
-        "/custom_component/{asset}",
-        "/file/{file}",
-        "/monitoring/{file}",
-        "/pwa_icon/{asset}",
-        "/static/{asset}",
-        "/svelte/{asset}",
-    ];
+/// A pattern with a placeholder stands for a whole folder.
+fn among(path: &str, patterns: &'static str) -> Option<&'static str> {
     let bare = if path == "/" { path } else { path.trim_end_matches('/') };
-    if let Some(idle) = ["/upload_progress", "/dev/reload"].into_iter().find(|idle| *idle == bare) {
-        return Some((Route::Idle, idle));
-    }
-    let in_folder =
-        |pattern: &&str| pattern.split_once('{').is_some_and(|(folder, _)| path.starts_with(folder));
-    let pattern =
-        SINGLE.into_iter().find(|single| *single == bare).or_else(|| FOLDERS.into_iter().find(in_folder))?;
-    Some((Route::Other, pattern))
+    patterns.split_whitespace().find(|pattern| match pattern.split_once('{') {
+        Some((folder, _)) => path.starts_with(folder),
+        None => *pattern == bare,
+    })
+}
+
+/// The page and what it loads, which never have the prefix.
+fn page_route(path: &str) -> Option<(Route, &'static str)> {
+    const PAGE: &str = "/ /favicon.ico /login /logout /manifest.json /monitoring /robots.txt /theme.css
+        /_app/{asset} /assets/{asset} /monitoring/{file} /pwa_icon/{asset} /static/{asset} /svelte/{asset}";
+    Some((Route::Other, among(path, PAGE)?))
+}
+
+/// The parts of the API that have nothing to do with jobs.
+fn support_route(path: &str) -> Option<(Route, &'static str)> {
+    const SUPPORT: &str = "/app_id /component_server /info /login_check /queue/status /startup-events /token
+        /user /custom_component/{asset} /file/{file}";
+    let idle = among(path, "/dev/reload /upload_progress").map(|pattern| (Route::Idle, pattern));
+    idle.or_else(|| Some((Route::Other, among(path, SUPPORT)?)))
 }
 
 #[cfg(test)]
@@ -195,7 +194,7 @@ mod tests {
         assert_eq!(prefixed, Some(("/api/stt/gradio_api/call/v2/{api_name}".into(), true)));
         assert_eq!(template(&site, Method::POST, "/v1/api/x"), Some(("/v1/api/{api_name}".into(), false)));
         assert_eq!(template(&site, Method::GET, "/stt/assets/a.js"), None);
-        site.found_app("/stt");
+        site.found_app("/stt", Api::Bare);
         assert_eq!(
             template(&site, Method::GET, "/stt/assets/a.js"),
             Some(("/stt/assets/{asset}".into(), true))
@@ -206,11 +205,18 @@ mod tests {
     #[test]
     fn secret_paths_are_known_before_the_app_is() {
         let site = Site::new(Salt([0; 16]));
-        for path in
-            ["/heartbeat/S", "/a/call/f/S", "/file=/tmp/S/a.wav", "/stream/S/1/2", "/gradio_api/new/S"]
-        {
-            let matched = classify(&Method::GET, path, &site).unwrap();
-            assert!(matched.path_is_secret && !matched.template().contains('S'), "{path}");
+        for path in [
+            "/heartbeat/S",
+            "/a/call/f/S",
+            "/file=/tmp/S/a.wav",
+            "/stream/S/1/2",
+            "/gradio_api/stream/S",
+            "/gradio_api/new/S",
+        ] {
+            for method in [Method::GET, Method::OPTIONS, Method::HEAD] {
+                let matched = classify(&method, path, &site).unwrap();
+                assert!(matched.path_is_secret && !matched.template().contains('S'), "{method} {path}");
+            }
         }
     }
 }

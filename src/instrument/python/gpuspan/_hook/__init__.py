@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 
+from . import exits, targets
 from .patching import when_imported
 
 # The app's module, and the function of ours that patches it.
@@ -16,15 +17,31 @@ PATCHES = {
     "gradio.blocks": "gradio.patch_blocks",
     "gradio.queueing": "gradio.patch_queueing",
     "gradio.utils": "gradio.patch_utils",
-    "anyio.to_thread": "binding.patch_anyio",
+    "starlette.applications": "web.patch_starlette",
+    "flask.app": "web.patch_flask",
+    "anyio.to_thread": "threads.patch_anyio",
     "torch.autograd.profiler": "profiler.patch_torch",
+}
+# These are patched at the first job: most processes that import them never have one.
+PATCHES_FOR_JOBS = {
+    "threading": "threads.patch_threading",
+    "concurrent.futures.thread": "threads.patch_executor",
+    "queue": "threads.patch_queue",
+    "asyncio.queues": "threads.patch_asyncio_queue",
+    "subprocess": "processes.patch_subprocess",
+    "multiprocessing.process": "processes.patch_process",
+    "multiprocessing.pool": "processes.patch_pool",
+    "concurrent.futures.process": "processes.patch_executor",
 }
 
 
 def install() -> None:
     if not os.environ.get("_GPUSPAN_SOCKET"):
         return
-    patches = dict(PATCHES)
+    exits.patch_os()
+    for module, patch in PATCHES.items():
+        when_imported(module, patch)
     if os.environ.get("_GPUSPAN_MOVE_PORT"):
-        patches["socket"] = "ports.patch_socket"
-    when_imported(patches)
+        when_imported("socket", "ports.patch_socket")
+    for module in targets.modules():
+        when_imported(module, "targets.patch_module")

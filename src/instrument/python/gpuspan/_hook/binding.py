@@ -2,42 +2,67 @@
 
 from __future__ import annotations
 
-import functools
+import resource
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any
 
-from . import probe, work
+from . import probe
+from .work import Scope, current, live_scope
+
+_BLOCK_BYTES = 512
 
 
 class _Thread(threading.local):
-    tag = 0
+    scope: Scope | None = None
+    counters: tuple[int, ...] = ()
 
 
 _thread = _Thread()
 
 
-def switch(tag: int) -> int:
-    """Gives this thread the tag, and returns the one it had."""
-    previous = _thread.tag
-    if tag != previous:
-        _thread.tag = tag
-        probe.bind(tag)
+def _counters() -> tuple[int, ...]:
+    """In the order of HOST_FIGURES."""
+    use = resource.getrusage(resource.RUSAGE_THREAD)
+    disk = (use.ru_inblock * _BLOCK_BYTES, use.ru_oublock * _BLOCK_BYTES)
+    return (time.thread_time_ns(), use.ru_nvcsw, use.ru_nivcsw, use.ru_minflt, use.ru_majflt, *disk)
+
+
+def switch(scope: Scope | None) -> Scope | None:
+    """Gives this thread the scope's tag, and returns the scope it had."""
+    previous = _thread.scope
+    if scope is not previous:
+        counters = _counters()
+        if previous is not None:
+            previous.work.add_host_use(_thread.counters, counters)
+        _thread.scope, _thread.counters = scope, counters
+        probe.bind(scope.tag if scope else 0)
     return previous
 
 
-def _current_tag() -> int:
-    doing = work.current.get()
-    return doing.tag if doing else 0
+def enter(scope: Scope | None) -> None:
+    """Makes it the scope of this context, and so of this thread."""
+    current.set(scope)
+    switch(scope)
 
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls the function with the tag of the current context."""
-    previous = switch(_current_tag())
+    previous = switch(live_scope())
     try:
         return function(*args, **kwargs)
     finally:
         switch(previous)
+
+
+def call_in(scope: Scope | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    previous = current.get()
+    current.set(scope)
+    try:
+        return call(function, *args, **kwargs)
+    finally:
+        current.set(previous)
 
 
 class Bound(Coroutine[Any, Any, Any]):
@@ -50,7 +75,13 @@ class Bound(Coroutine[Any, Any, Any]):
         return call(self._inner.send, value)
 
     def throw(self, *error: Any) -> Any:
-        return call(self._inner.throw, *error)
+        previous = switch(live_scope())
+        try:
+            return self._inner.throw(*error)
+        finally:
+            switch(previous)
+            # The traceback holds this frame, and the cycle would keep the app's tensors alive.
+            del error
 
     def close(self) -> None:
         call(self._inner.close)
@@ -64,16 +95,3 @@ class Bound(Coroutine[Any, Any, Any]):
     def __getattr__(self, name: str) -> Any:
         # asyncio and AnyIO look at a task's frame, name and state.
         return getattr(self._inner, name)
-
-
-def patch_anyio(to_thread: Any) -> None:
-    """Gradio and Starlette run sync code this way, and the context goes along to the worker."""
-    original = to_thread.run_sync
-
-    @functools.wraps(original)
-    async def run_sync(func: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        if work.current.get() is not None:
-            func = functools.partial(call, func)
-        return await original(func, *args, **options)
-
-    to_thread.run_sync = run_sync

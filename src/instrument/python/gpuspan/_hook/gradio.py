@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from . import probe
-from .binding import Bound, call
+from .binding import Bound
+from .jobs import begin, carry_out, phase
 from .patching import warn_once
-from .work import Phase, Work, current
+from .work import Work, live_scope
+from .wrapping import around
 
 Function = Callable[..., Any]
 
@@ -36,15 +39,16 @@ def _name(blocks: Any, function: Any) -> str:
 
 def _member(request: Any, caller: Any) -> dict[str, Any]:
     headers = getattr(request, "headers", None)
-    # Version 3 wraps the headers of a queued request in an object with no `get`.
-    traceparent = headers.get("traceparent") if hasattr(headers, "get") else None  # type: ignore[union-attr]
+    traceparent = None if headers is None else headers.get("traceparent")
     texts = {"session": getattr(caller, "session_hash", None), "user": getattr(caller, "username", None)}
     member: dict[str, Any] = {key: None if text is None else str(text)[:1024] for key, text in texts.items()}
     return {**member, "traceparent": traceparent, "queued_at": getattr(caller, "_gpuspan_queued_at", None)}
 
 
 def _event_member(event: Any) -> dict[str, Any]:
-    return _member(event.websocket if hasattr(event, "websocket") else event.request, event)
+    member = _member(event.websocket if hasattr(event, "websocket") else event.request, event)
+    # In version 3, all functions share their slots.
+    return {**member, "slot": str(getattr(event, "concurrency_id", ""))}
 
 
 def _event_name(queue: Any, event: Any) -> str:
@@ -82,21 +86,29 @@ def patch_queueing(queueing: Any) -> None:
         _safely(lambda: _report_queued(self, event, refused=rank is None))
         return rank
 
+    @functools.wraps(push)
+    async def push_body(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # A validator runs first, and may be all that runs: the job's name must be known by then.
+        with contextlib.suppress(Exception):
+            given = inspect.signature(push).bind(self, *args, **kwargs).arguments
+            name = _name(self.blocks, given["body"].fn_index)
+            probe.send("queued", member=_member(given["request"], None), name=name, refused=False)
+        return await push(self, *args, **kwargs)
+
     @functools.wraps(process)
     async def process_events(self: Any, events: list[Any], *args: Any, **kwargs: Any) -> Any:
         alive = [event for event in events if getattr(event, "alive", True)]
         work = alive and _safely(
-            lambda: Work(_event_name(self, alive[0]), "queued", list(map(_event_member, alive)))
+            lambda: begin(_event_name(self, alive[0]), "queued", list(map(_event_member, alive)))
         )
         if not work:
             return await process(self, events, *args, **kwargs)
-        with work.as_current():
+        with carry_out(work):
             return await Bound(process(self, events, *args, **kwargs))
 
     queueing.Event.__init__ = event_init
     queueing.Queue.process_events = process_events
-    if is_version_3:
-        queueing.Queue.push = push_event
+    queueing.Queue.push = push_event if is_version_3 else push_body
 
 
 def _direct_work(arguments: dict[str, Any]) -> Work:
@@ -105,7 +117,7 @@ def _direct_work(arguments: dict[str, Any]) -> Work:
     function = arguments["block_fn"] if "block_fn" in arguments else arguments["fn_index"]
     member = _member(request, request)
     member["session"] = arguments.get("session_hash") or member["session"]
-    return Work(_name(arguments["self"], function), "direct", [member])
+    return begin(_name(arguments["self"], function), "direct", [member])
 
 
 def patch_blocks(blocks: Any) -> None:
@@ -114,18 +126,18 @@ def patch_blocks(blocks: Any) -> None:
 
     @functools.wraps(original)
     async def process_api(*args: Any, **kwargs: Any) -> Any:
-        work = current.get()
-        if work is not None and not work.is_over:
+        scope = live_scope()
+        if scope is not None and scope.work.kind != "http":
             try:
                 return await original(*args, **kwargs)
             except BaseException as error:
                 # The queue swallows it further up.
-                work.failed(error)
+                scope.work.failed(error)
                 raise
         work = _safely(lambda: _direct_work(signature.bind(*args, **kwargs).arguments))
         if work is None:
             return await original(*args, **kwargs)
-        with work.as_current():
+        with carry_out(work):
             return await Bound(original(*args, **kwargs))
 
     blocks.Blocks.process_api = process_api
@@ -143,63 +155,5 @@ def patch_utils(utils: Any) -> None:
     utils.get_function_with_locals = get_function_with_locals
 
 
-class _NoPhase:
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        pass
-
-
-def _phase(name: str) -> Phase | _NoPhase:
-    work = current.get()
-    return _NoPhase() if work is None or work.is_over else Phase(work, name)
-
-
 def _as_phase(name: str, function: Function) -> Function:
-    """Gradio tells a function's kind by inspection, so the wrapper must be of the same kind.
-    A generator's steps may each run on another thread, and each is a pass through the phase."""
-
-    def plain(*args: Any, **kwargs: Any) -> Any:
-        with _phase(name):
-            return call(function, *args, **kwargs)
-
-    async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        with _phase(name):
-            return await function(*args, **kwargs)
-
-    # Values go through a list so that no local keeps one alive while the generator is paused.
-    def generator(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        steps = function(*args, **kwargs)
-        try:
-            while True:
-                with _phase(name):
-                    try:
-                        value = [call(next, steps)]
-                    except StopIteration:
-                        return
-                yield value.pop()
-        finally:
-            steps.close()
-
-    async def async_generator(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        steps = function(*args, **kwargs)
-        try:
-            while True:
-                with _phase(name):
-                    try:
-                        value = [await steps.__anext__()]
-                    except StopAsyncIteration:
-                        return
-                yield value.pop()
-        finally:
-            await steps.aclose()
-
-    wrapper: Function = plain
-    if inspect.isasyncgenfunction(function):
-        wrapper = async_generator
-    elif inspect.iscoroutinefunction(function):
-        wrapper = coroutine
-    elif inspect.isgeneratorfunction(function):
-        wrapper = generator
-    return functools.wraps(function)(wrapper)
+    return around(lambda: phase(name), function)

@@ -16,13 +16,17 @@ if TYPE_CHECKING:
 _warned: set[str] = set()
 
 
+def say_once(warning: str) -> None:
+    if warning not in _warned and len(_warned) < 100 and sys.stderr is not None:
+        _warned.add(warning)
+        sys.stderr.write(f"gpuspan: warning: {warning}\n")
+
+
 def warn_once(subject: str, error: BaseException) -> None:
-    if subject not in _warned and sys.stderr is not None:
-        _warned.add(subject)
-        sys.stderr.write(
-            f"gpuspan: warning: the hook cannot follow {subject} ({type(error).__name__}: {error}). "
-            "The app is not affected. Please report its version.\n"
-        )
+    say_once(
+        f"the hook cannot follow {subject} ({type(error).__name__}: {error}). "
+        "The app is not affected. Please report its version."
+    )
 
 
 def _apply(patch: str, module: ModuleType) -> None:
@@ -34,9 +38,9 @@ def _apply(patch: str, module: ModuleType) -> None:
 
 
 class _Loader:
-    def __init__(self, loader: Any, patch: str) -> None:
+    def __init__(self, loader: Any, patches: list[str]) -> None:
         self._loader = loader
-        self._patch = patch
+        self._patches = patches
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -46,19 +50,20 @@ class _Loader:
         if module.__spec__ is not None:
             module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _apply(self._patch, module)
+        for patch in self._patches:
+            _apply(patch, module)
 
 
 class _Finder:
-    def __init__(self, patches: dict[str, str]) -> None:
-        self._patches = patches
+    def __init__(self) -> None:
+        self.patches: dict[str, list[str]] = {}
         self._finding: set[str] = set()
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         # Other import hooks also ask the remaining finders, and so come back here.
-        if name not in self._patches or name in self._finding:
+        if name not in self.patches or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -67,12 +72,17 @@ class _Finder:
         finally:
             self._finding.discard(name)
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader, self._patches[name])  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader, self.patches[name])  # type: ignore[assignment]
         return spec
 
 
-def when_imported(patches: dict[str, str]) -> None:
-    loaded = [name for name in patches if name in sys.modules]
-    sys.meta_path.insert(0, _Finder(patches))
-    for name in loaded:
-        _apply(patches[name], sys.modules[name])
+_finder = _Finder()
+
+
+def when_imported(module: str, patch: str) -> None:
+    """`patch` names a function of this package, which gets the module."""
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+    _finder.patches.setdefault(module, []).append(patch)
+    if module in sys.modules:
+        _apply(patch, sys.modules[module])

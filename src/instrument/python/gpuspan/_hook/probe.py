@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import json
@@ -56,3 +57,9 @@ def stop_timer(timer: int | None, tag: int) -> None:
 def step_aside(aside: bool) -> None:
     if library := _load():
         library[1].gpuspan_step_aside(int(aside))
+
+
+def finish() -> None:
+    """Does nothing unless the probe is in this process already."""
+    with contextlib.suppress(KeyError, OSError):
+        ctypes.CDLL(os.environ["_GPUSPAN_LIBRARY"], os.RTLD_NOLOAD).gpuspan_finish()

@@ -4,14 +4,43 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
-from collections.abc import Iterator
-from contextvars import ContextVar
-from typing import Any
+import threading
+from contextvars import Context, ContextVar
+from typing import Any, NamedTuple
 
 from . import probe
 
-current: ContextVar[Work | None] = ContextVar("gpuspan_work", default=None)
+MAX_STAGES = 32
+# How long the threads of a job that was cut short are still charged to it.
+HELPER_SECONDS = 60
+HOST_FIGURES = (
+    "cpu_ns",
+    "voluntary_switches",
+    "involuntary_switches",
+    "minor_faults",
+    "major_faults",
+    "read_bytes",
+    "written_bytes",
+)
+
+
+class Scope(NamedTuple):
+    """What a thread or a task is doing."""
+
+    work: Work
+    # The work's tag, with the number of the stage in its low byte.
+    tag: int
+    # Whether it has this only because the job started it.
+    inherited: bool = False
+
+
+current: ContextVar[Scope | None] = ContextVar("gpuspan_scope", default=None)
+
+
+def live_scope() -> Scope | None:
+    """A thread or a task can outlive the job that started it."""
+    scope = current.get()
+    return None if scope is None or scope.work.is_over else scope
 
 
 def _error_type(error: BaseException) -> str:
@@ -23,14 +52,26 @@ def _error_type(error: BaseException) -> str:
 
 
 class Work:
+    """Shared by threads without a lock, which a fork could leave held: each change is atomic."""
+
     def __init__(self, name: str, kind: str, members: list[dict[str, Any]]) -> None:
         # Not from `random`, which the app may have seeded. JSON readers keep 53 bits exactly.
         self.tag = (int.from_bytes(os.urandom(5), "big") | 1 << 40) << 8
-        self.outcome = "ok"
-        self.error_type: str | None = None
-        # A set needs no lock: adding and discarding are atomic.
+        self.kind = kind
+        self.traceparent: str | None = members[0].get("traceparent")
+        self.route: str | None = None
+        # Whether it is a generator that has more to give.
+        self.is_midway = False
+        self._outcome = "ok"
+        self._error_type: str | None = None
+        self._pid = os.getpid()
         self._holders: set[object] = {self}
+        self._helpers: set[object] = set()
+        self._deadline: threading.Timer | None = None
         self._unreported = [True]
+        self._stages: dict[tuple[int, str], int] = {}
+        self._free_stages = list(range(MAX_STAGES, 0, -1))
+        self._host: dict[int, list[int]] = {}
         probe.send("began", tag=self.tag, name=name, kind=kind, members=members)
 
     @property
@@ -40,12 +81,30 @@ class Work:
     def failed(self, error: BaseException) -> None:
         name = type(error).__name__
         # Gradio's cache raises CacheMissError to look a result up without computing it.
-        if self.outcome != "ok" or name == "CacheMissError":
+        if self._outcome != "ok" or name == "CacheMissError":
             return
         if name in ("CancelledError", "GeneratorExit"):
-            self.outcome = "cancelled"
+            self._outcome = "cancelled"
         else:
-            self.outcome, self.error_type = "error", _error_type(error)
+            self._outcome, self._error_type = "error", _error_type(error)
+
+    def stage_tag(self, parent: int, name: str) -> int | None:
+        """`None` past the limit, and for a stage that is entered again from within itself."""
+        if any(tag == parent and known == name for (_, known), tag in list(self._stages.items())):
+            return None
+        with contextlib.suppress(IndexError):
+            key = (parent, name)
+            return self._stages.get(key) or self._stages.setdefault(key, self.tag | self._free_stages.pop())
+        return None
+
+    def add_host_use(self, before: tuple[int, ...], after: tuple[int, ...]) -> None:
+        totals = self._host.setdefault(threading.get_ident(), [0] * len(HOST_FIGURES))
+        totals[:] = [total + new - old for total, old, new in zip(totals, before, after)]
+
+    def add_helper(self, helper: object) -> None:
+        """A thread, or a pool's item. It keeps the work open only if that is cut short: after a
+        normal end, what still runs is a long-lived worker that the job happened to start."""
+        self._helpers.add(helper)
 
     def hold(self, holder: object) -> None:
         """Keeps the work open: a cancel ends its task, but not the thread that runs the function."""
@@ -53,39 +112,22 @@ class Work:
 
     def release(self, holder: object) -> None:
         self._holders.discard(holder)
-        if not self._holders:
-            with contextlib.suppress(IndexError):
-                self._unreported.pop()
-                probe.send("ended", tag=self.tag, outcome=self.outcome, error_type=self.error_type)
+        self._helpers.discard(holder)
+        if self._holders or self._pid != os.getpid():
+            return
+        if not (self._helpers and (self._outcome == "cancelled" or self.is_midway)):
+            self._report()
+        elif self._deadline is None:
+            self._deadline = threading.Timer(HELPER_SECONDS, self._report)
+            self._deadline.daemon = True
+            # In an empty context, or the timer's thread would be a helper itself.
+            Context().run(self._deadline.start)
 
-    @contextlib.contextmanager
-    def as_current(self) -> Iterator[None]:
-        """For the task that carries the work out, from its start to its end."""
-        previous = current.get()
-        current.set(self)
-        try:
-            yield
-        except BaseException as error:
-            self.failed(error)
-            raise
-        finally:
-            current.set(previous)
-            self.release(self)
-
-
-class Phase:
-    """Reports one pass through a phase. The function's own is also timed with CUDA events."""
-
-    def __init__(self, work: Work, name: str) -> None:
-        self._work = work
-        self._name = name
-
-    def __enter__(self) -> None:
-        self._work.hold(self)
-        self._start = time.monotonic_ns()
-        self._timer = probe.start_timer() if self._name == "run" else None
-
-    def __exit__(self, *_: object) -> None:
-        probe.stop_timer(self._timer, self._work.tag)
-        probe.send("phase", tag=self._work.tag, phase=self._name, start=self._start)
-        self._work.release(self)
+    def _report(self) -> None:
+        with contextlib.suppress(IndexError):
+            self._unreported.pop()
+            if self._deadline is not None:
+                self._deadline.cancel()
+            host = dict(zip(HOST_FIGURES, map(sum, zip(*list(self._host.values())))))
+            ending = {"outcome": self._outcome, "error_type": self._error_type, "route": self.route}
+            probe.send("ended", tag=self.tag, host=host or None, **ending)

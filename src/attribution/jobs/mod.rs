@@ -1,19 +1,20 @@
-//! The table of open jobs, and how the wire's and the hook's events find their job in it.
+//! The table of open jobs, and how the wire's events find their job in it.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use super::job::{Job, JobRef, Steps, Work, WorkEnd};
+use super::job::{Job, Work};
 use super::lifecycle::View;
 use super::uploads::{Uploaded, Uploads};
 use crate::model::{
-    Answer, Digest, End, Expect, Member, Nanos, Outcome, Phase, QueueEvent, Request, Response, Role,
-    SpanContext, SpanId, Tag, TraceId, Window, WorkKind,
+    Answer, Digest, End, Expect, Nanos, QueueEvent, Request, Response, Role, SpanId, Tag, Window,
 };
+
+mod hook;
 
 /// Stream messages for tickets that no join has returned yet.
 const MAX_EARLY_MESSAGES: usize = 1024;
-/// Calls of the app's functions for one job; a cached generator makes one for each value.
-const MAX_WORKS_PER_JOB: usize = 256;
+const MAX_NEVER_STARTED: usize = 4096;
 
 #[derive(Default)]
 pub struct Jobs {
@@ -27,6 +28,8 @@ pub struct Jobs {
     /// The join that an MCP call made through the proxy, and that call.
     inner_joins: HashMap<SpanId, SpanId>,
     uploads: Uploads,
+    /// Emitted jobs that were still queued. Gradio 4 and 5 run a cancelled one all the same.
+    never_started: VecDeque<SpanId>,
 }
 
 impl Jobs {
@@ -37,13 +40,10 @@ impl Jobs {
     /// Removes a job, and returns the work that no other job needs.
     pub fn remove(&mut self, id: SpanId) -> Vec<Tag> {
         let Some(job) = self.open.remove(&id) else { return Vec::new() };
-        if let Some(ticket) = job.queue.ticket
-            && let Some(ids) = self.by_ticket.get_mut(&ticket)
-        {
-            ids.retain(|other| *other != id);
-            if ids.is_empty() {
-                self.by_ticket.remove(&ticket);
-            }
+        self.revoke(id, job.queue.ticket);
+        if job.hook.queued_at.is_some() && job.works.is_empty() {
+            self.never_started.truncate(MAX_NEVER_STARTED - 1);
+            self.never_started.push_front(id);
         }
         self.inner_joins.retain(|_, outer| *outer != id);
         let mut finished = job.works;
@@ -89,17 +89,28 @@ impl Jobs {
         job.closed = Some((at, response));
         if let Some(ticket) = ticket {
             self.issue(id, ticket, at);
-        } else if !is_traced && job.works.is_empty() {
+        } else if !is_traced && job.hook.name.is_none() {
             self.remove(id);
         }
     }
 
-    fn issue(&mut self, id: SpanId, ticket: Digest, at: Nanos) {
-        let Some(job) = self.open.get_mut(&id) else { return };
-        if job.queue.ticket.is_none() {
-            job.queue.ticket = Some(ticket);
-            self.by_ticket.entry(ticket).or_default().push(id);
+    fn revoke(&mut self, id: SpanId, ticket: Option<Digest>) {
+        if let Some(Entry::Occupied(mut holders)) = ticket.map(|ticket| self.by_ticket.entry(ticket)) {
+            holders.get_mut().retain(|holder| *holder != id);
+            if holders.get().is_empty() {
+                holders.remove();
+            }
         }
+    }
+
+    /// The latest ticket counts: Gradio 5 makes one for its validator first.
+    fn issue(&mut self, id: SpanId, ticket: Digest, at: Nanos) {
+        let Some(earlier) = self.open.get_mut(&id).map(|job| job.queue.ticket.replace(ticket)) else {
+            return;
+        };
+        self.revoke(id, earlier);
+        self.by_ticket.entry(ticket).or_default().push(id);
+        let Some(job) = self.open.get_mut(&id) else { return };
         if job.session().is_some_and(|session| self.listeners.contains_key(&session)) {
             job.queue.heard_at.get_or_insert(at.min(job.opened_at));
         }
@@ -170,98 +181,6 @@ impl Jobs {
             }
         }
     }
-
-    /// The proxied job that a request inside the app belongs to.
-    fn job_of(&self, member: &Member) -> Option<SpanId> {
-        let span = member.traceparent?.span;
-        let id = self.inner_joins.get(&span).copied().unwrap_or(span);
-        let job = self.open.get(&id)?;
-        (job.request.as_ref()?.expect != Expect::Plumbing).then_some(id)
-    }
-
-    pub fn queued(&mut self, at: Nanos, member: Member, name: String, ticket: Option<Digest>, refused: bool) {
-        let Some(id) = self.job_of(&member) else { return };
-        let Some(job) = self.open.get_mut(&id) else { return };
-        job.hook.refused = refused;
-        let joined_here = job.request.as_ref().is_some_and(|request| request.expect == Expect::Queued);
-        learn(job, member, name);
-        if let Some(ticket) = ticket.filter(|_| joined_here) {
-            self.issue(id, ticket, at);
-        }
-    }
-
-    pub fn began(
-        &mut self,
-        at: Nanos,
-        probe: u32,
-        tag: Tag,
-        name: &str,
-        kind: WorkKind,
-        members: Vec<Member>,
-    ) {
-        let mut refs = Vec::new();
-        for (place, member) in members.into_iter().enumerate() {
-            let id = self
-                .job_of(&member)
-                .unwrap_or_else(|| self.open_unproxied(at, SpanId(tag).derive(place as u64), &member));
-            let Some(job) = self.open.get_mut(&id).filter(|job| job.works.len() < MAX_WORKS_PER_JOB) else {
-                continue;
-            };
-            if kind == WorkKind::Queued || job.hook.name.is_none() {
-                learn(job, member, name.to_owned());
-            }
-            job.works.push(tag);
-            refs.push(JobRef { trace: job.context.trace, span: id, name: format!("gradio {name}") });
-        }
-        if !refs.is_empty() {
-            let phases = BTreeMap::new();
-            self.works.insert(
-                tag,
-                Work { probe, kind, members: refs, began_at: at, ended: None, phases, events_ns: None },
-            );
-        }
-    }
-
-    /// A job that came by a share link or straight to the app's port still uses the GPU.
-    fn open_unproxied(&mut self, at: Nanos, span: SpanId, member: &Member) -> SpanId {
-        let fresh = TraceId(u128::from(span.derive(u64::from(u32::MAX)).0) << 64 | u128::from(span.0));
-        let parent = member.traceparent;
-        let context = SpanContext {
-            trace: parent.map_or(fresh, |parent| parent.trace),
-            span,
-            parent,
-            tracestate: None,
-        };
-        self.open.insert(span, Job::new(context, member.queued_at.unwrap_or(at).min(at), None));
-        span
-    }
-
-    pub fn phase(&mut self, tag: Tag, phase: Phase, window: Window) {
-        if let Some(work) = self.works.get_mut(&tag) {
-            let step = Steps::one(window);
-            work.phases.entry(phase).and_modify(|steps| *steps = steps.plus(step)).or_insert(step);
-        }
-    }
-
-    pub fn ended(&mut self, at: Nanos, tag: Tag, outcome: Outcome, error_type: Option<String>) {
-        if let Some(work) = self.works.get_mut(&tag) {
-            work.ended.get_or_insert(WorkEnd { at, outcome: Some(outcome), error_type });
-        }
-    }
-
-    pub fn probe_left(&mut self, at: Nanos, probe: u32) {
-        for work in self.works.values_mut().filter(|work| work.probe == probe) {
-            work.ended.get_or_insert(WorkEnd { at, outcome: None, error_type: None });
-        }
-    }
-}
-
-fn learn(job: &mut Job, member: Member, name: String) {
-    let hook = &mut job.hook;
-    hook.name = Some(name);
-    hook.user = member.user.or(hook.user.take());
-    hook.session = member.session.or(hook.session);
-    hook.queued_at = hook.queued_at.or(member.queued_at);
 }
 
 fn ticket_of(event: &QueueEvent) -> Option<Digest> {

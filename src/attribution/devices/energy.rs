@@ -1,0 +1,99 @@
+//! Splits a device's energy counter among jobs, so that the shares add up to it.
+//!
+//! What the device would have drawn idle is split by time. The rest is split by GPU time.
+
+use super::Running;
+use crate::attribution::share::Occupancy;
+use crate::model::{Nanos, Reading, SECOND, Window};
+
+/// Power has settled this long after the last kernel.
+const SETTLING: Nanos = SECOND;
+/// The weight of each new reading of idle power.
+const SMOOTHING: f64 = 0.2;
+
+/// One job's account with one device.
+#[derive(Clone, Debug, Default)]
+pub struct Energy {
+    /// Its GPU time since the counter was last read.
+    pub unbilled_ns: f64,
+    pub joules: f64,
+    /// `None` if the device has never been seen idle; `joules` then holds the idle draw too.
+    pub idle_joules: Option<f64>,
+    pub metered: Nanos,
+}
+
+/// The energy of one window.
+pub struct Bill {
+    joules: f64,
+    idle_watts: Option<f64>,
+    /// Other processes' utilization.
+    neighbours: f64,
+}
+
+#[derive(Default)]
+pub struct Meter {
+    counter_mj: Option<u64>,
+    idle_since: Option<Nanos>,
+    idle_watts: Option<f64>,
+    pub unbilled_background_ns: f64,
+    /// What no job was charged. `None` with no counter.
+    pub background_joules: Option<f64>,
+}
+
+impl Meter {
+    pub fn watch_idle(&mut self, at: Nanos, reading: &Reading) {
+        self.idle_since = (reading.utilization_percent == Some(0)).then(|| self.idle_since.unwrap_or(at));
+        let Some(watts) = reading.power_mw.map(|milliwatts| f64::from(milliwatts) / 1000.0) else { return };
+        // Power rises before utilization shows that work has begun, so it may only creep up.
+        if self.idle_since.is_some_and(|since| at >= since + SETTLING) {
+            self.idle_watts = Some(
+                self.idle_watts.map_or(watts, |idle| idle + SMOOTHING * (watts.min(idle * 1.02) - idle)),
+            );
+        }
+    }
+
+    /// A counter that has gone back, as after a reset, gives no bill.
+    pub fn read(&mut self, counter_mj: Option<u64>, neighbours: f64) -> Option<Bill> {
+        let millijoules = counter_mj?.checked_sub(std::mem::replace(&mut self.counter_mj, counter_mj)?)?;
+        Some(Bill { joules: millijoules as f64 / 1000.0, idle_watts: self.idle_watts, neighbours })
+    }
+
+    pub fn forget_counter(&mut self) {
+        self.counter_mj = None;
+    }
+
+    pub fn split(&mut self, bill: &Bill, window: Window, index: u32, running: &mut [Running<'_>]) {
+        let length = window.len().max(1) as f64;
+        let idle = bill.idle_watts.map(|watts| bill.joules.min(watts * length / SECOND as f64));
+        let time = Occupancy::new(window, running.iter().map(|job| job.window))
+            .split(|segment| segment.len() as f64);
+        let weights: Vec<_> = (running.iter_mut().zip(&time.shares))
+            .map(|(job, share)| {
+                let busy = job
+                    .devices
+                    .get_mut(&index)
+                    .map_or(0.0, |usage| std::mem::take(&mut usage.energy.unbilled_ns));
+                if job.has_kernels { busy } else { *share }
+            })
+            .collect();
+        let others = std::mem::take(&mut self.unbilled_background_ns) + bill.neighbours * length;
+        let all_weights = others + weights.iter().sum::<f64>();
+
+        let mut left = bill.joules;
+        for ((job, weight), share) in running.iter_mut().zip(weights).zip(time.shares) {
+            if weight == 0.0 && share == 0.0 {
+                continue;
+            }
+            let own =
+                if weight > 0.0 { (bill.joules - idle.unwrap_or(0.0)) * weight / all_weights } else { 0.0 };
+            let own_idle = idle.map(|idle| idle * share / length);
+            let energy = &mut job.devices.entry(index).or_default().energy;
+            energy.joules += own;
+            energy.idle_joules =
+                energy.idle_joules.into_iter().chain(own_idle).reduce(|sum, more| sum + more);
+            energy.metered += job.window.overlap(window).map_or(0, Window::len);
+            left -= own + own_idle.unwrap_or(0.0);
+        }
+        *self.background_joules.get_or_insert(0.0) += left;
+    }
+}

@@ -1,0 +1,71 @@
+"""A FastAPI or a Flask service. It leaves CUDA alone until asked. Usage: web_app.py PORT KIND"""
+
+import multiprocessing
+import sys
+
+import kernels
+
+PORT, KIND = int(sys.argv[1]), sys.argv[2]
+
+
+def chunks(count):
+    for _ in range(count):
+        kernels.spin(1, 10)
+        yield "chunk"
+
+
+def fork(count):
+    process = multiprocessing.get_context("fork").Process(target=kernels.spin, args=(count, 10))
+    process.start()
+    process.join()
+    return str(process.exitcode)
+
+
+def own_span(*_):
+    from opentelemetry import trace
+
+    with trace.get_tracer("app").start_as_current_span("own") as span:
+        return f"{span.context.trace_id:032x} {span.parent.span_id:016x}"
+
+
+def serve_flask():
+    import flask
+
+    app = flask.Flask(__name__)
+    app.get("/v1/spin/<int:count>", endpoint="spin")(lambda count: str(kernels.spin(count, 10)))
+    app.get("/v1/stream/<int:count>", endpoint="stream")(lambda count: flask.Response(chunks(count)))
+    app.get("/v1/fork/<int:count>")(fork)
+    app.get("/v1/fail", endpoint="fail")(lambda: {}["missing"])
+    app.run(port=PORT)
+
+
+def serve_fastapi():
+    import fastapi
+    import uvicorn
+
+    app, router = fastapi.FastAPI(), fastapi.APIRouter()
+
+    @router.get("/spin/{count}")
+    async def spin(count: int):
+        kernels.spin(count, 10)
+
+    @router.get("/stream/{count}")
+    def stream(count: int):
+        return fastapi.responses.StreamingResponse(chunks(count))
+
+    router.get("/fork/{count}")(lambda count: fork(int(count)))
+    router.get("/fail")(lambda: {}["missing"])
+    router.get("/own")(lambda: own_span())
+    app.include_router(router, prefix="/v1")
+    if KIND == "with-gradio":
+        import gradio as gr
+
+        for path in ("/upload", "/api/transcribe", "/stream/speech"):
+            app.post(path)(lambda: {"text": "hello"})
+        demo = gr.Interface(own_span, "text", "text", api_name="own", flagging_mode="never")
+        gr.mount_gradio_app(app, demo, path="/")
+    uvicorn.run(app, port=PORT, log_level="warning")
+
+
+if __name__ == "__main__":
+    (serve_flask if KIND == "flask" else serve_fastapi)()
