@@ -131,7 +131,5 @@ def test_the_canary(rig, doubles, gpu):
     if gpu == "real":
         start_neighbour(rig)
         beside = request()
-        print(
-            f"canary: {alone['gpu.canary.mean_ms']} ms alone, {beside['gpu.canary.mean_ms']} ms beside it"
-        )
+        print(f"canary: {alone['gpu.canary.mean_ms']} ms alone, {beside['gpu.canary.mean_ms']} ms beside it")
         assert beside["gpu.canary.mean_ms"] > 3 * alone["gpu.canary.mean_ms"]

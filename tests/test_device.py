@@ -1,5 +1,7 @@
 """Device readings, through the double of NVML."""
 
+import socket
+
 import httpx
 import pytest
 from support import app_command, eventually
@@ -77,6 +79,27 @@ def test_idle_draw_is_kept_apart_from_the_jobs_energy(rig, doubles):
     assert 200 * 2.9 < job["gpu.energy_j"] < 200 * (job.ms / 1000 + 1.2)
 
 
+def test_energy_is_absent_until_the_device_has_been_seen_idle(rig, doubles):
+    app = serve(rig, doubles, Nvml(rig.folder, {**BUSY, "energy": 270_000}))
+    app.wait_for("GPU 0")
+    assert not any("energy" in key for key in request(app).attributes)
+
+
+def test_an_idle_websocket_takes_no_share(rig, doubles):
+    app = serve(rig, doubles, Nvml(rig.folder, BUSY))
+    with socket.create_connection(("127.0.0.1", httpx.URL(app.url).port)) as idle:
+        idle.sendall(b"GET /socket HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n")
+        assert idle.recv(12) == b"HTTP/1.1 101"
+        request(app, seconds=1)
+        job = request(app, seconds=1)
+        assert (job["gpu.concurrent_requests"], job["gpu.time_ms"]) == (
+            0,
+            pytest.approx(0.6 * job.ms, rel=0.1),
+        )
+        idle.sendall(b"traffic")
+        assert request(app, seconds=0.5)["gpu.concurrent_requests"] == 1
+
+
 def test_unsupported_figures_are_absent_and_named_once(rig, doubles):
     app = serve(rig, doubles, Nvml(rig.folder, {"temperature": 50}))
     app.wait_for("GPU 0")
@@ -104,10 +127,13 @@ def test_nvml_comes_late_is_lost_and_returns(rig, doubles):
 def test_a_real_device_reports_every_figure(rig):
     app = rig.serve(lambda port: app_command("http_app.py", port), "proxy")
     app.wait_for("GPU 0")
-    job = request(app)
+    request(app, seconds=2)
+    job = request(app, seconds=2)
     print(job.attributes)
     assert len([key for key in gpu_figures(job) if key.startswith("gpu.device.")]) >= 11
-    assert job["gpu.energy_j"] + job.attributes.get("gpu.energy.idle_j", 0) == pytest.approx(
-        job["gpu.device.power.mean_w"] * job.ms / 1000, rel=0.25
+    drawn = job["gpu.device.power.mean_w"] * job.ms / 1000
+    assert (job["gpu.energy.idle_j"], job["gpu.energy_j"] < 0.25 * drawn) == (
+        pytest.approx(drawn, rel=0.15),
+        True,
     )
     assert 5 < job["gpu.device.power.mean_w"] < 1500

@@ -11,6 +11,12 @@ class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def answer(self):
+        if self.headers["Upgrade"]:
+            self.wfile.write(
+                b"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
+            )
+            self.rfile.read()
+            return
         query = dict(parse_qsl(urlsplit(self.path).query))
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         time.sleep(float(query.get("sleep", 0)))

@@ -17,8 +17,7 @@ pub struct Energy {
     /// Its GPU time since the counter was last read.
     pub unbilled_ns: f64,
     pub joules: f64,
-    /// `None` if the device has never been seen idle; `joules` then holds the idle draw too.
-    pub idle_joules: Option<f64>,
+    pub idle_joules: f64,
     pub metered: Nanos,
 }
 
@@ -33,7 +32,7 @@ pub struct Bill {
 #[derive(Default)]
 pub struct Meter {
     counter_mj: Option<u64>,
-    idle_since: Option<Nanos>,
+    busy_at: Option<Nanos>,
     idle_watts: Option<f64>,
     pub unbilled_background_ns: f64,
     /// What no job was charged. `None` with no counter.
@@ -42,10 +41,12 @@ pub struct Meter {
 
 impl Meter {
     pub fn watch_idle(&mut self, at: Nanos, reading: &Reading) {
-        self.idle_since = (reading.utilization_percent == Some(0)).then(|| self.idle_since.unwrap_or(at));
+        if reading.utilization_percent != Some(0) {
+            self.busy_at = Some(at);
+        }
         let Some(watts) = reading.power_mw.map(|milliwatts| f64::from(milliwatts) / 1000.0) else { return };
         // Power rises before utilization shows that work has begun, so it may only creep up.
-        if self.idle_since.is_some_and(|since| at >= since + SETTLING) {
+        if self.busy_at.is_none_or(|busy_at| at >= busy_at + SETTLING) {
             self.idle_watts = Some(
                 self.idle_watts.map_or(watts, |idle| idle + SMOOTHING * (watts.min(idle * 1.02) - idle)),
             );
@@ -64,7 +65,7 @@ impl Meter {
 
     pub fn split(&mut self, bill: &Bill, window: Window, index: u32, running: &mut [Running<'_>]) {
         let length = window.len().max(1) as f64;
-        let idle = bill.idle_watts.map(|watts| bill.joules.min(watts * length / SECOND as f64));
+
         let time = Occupancy::new(window, running.iter().map(|job| job.window))
             .split(|segment| segment.len() as f64);
         let weights: Vec<_> = (running.iter_mut().zip(&time.shares))
@@ -79,21 +80,23 @@ impl Meter {
         let others = std::mem::take(&mut self.unbilled_background_ns) + bill.neighbours * length;
         let all_weights = others + weights.iter().sum::<f64>();
 
-        let mut left = bill.joules;
+        let left = self.background_joules.get_or_insert(0.0);
+        *left += bill.joules;
+        // Until the device has been seen idle, its own draw cannot be told from the jobs'.
+        let Some(idle) = bill.idle_watts.map(|watts| bill.joules.min(watts * length / SECOND as f64)) else {
+            return;
+        };
         for ((job, weight), share) in running.iter_mut().zip(weights).zip(time.shares) {
             if weight == 0.0 && share == 0.0 {
                 continue;
             }
-            let own =
-                if weight > 0.0 { (bill.joules - idle.unwrap_or(0.0)) * weight / all_weights } else { 0.0 };
-            let own_idle = idle.map(|idle| idle * share / length);
+            let own = if weight > 0.0 { (bill.joules - idle) * weight / all_weights } else { 0.0 };
+            let own_idle = idle * share / length;
             let energy = &mut job.devices.entry(index).or_default().energy;
             energy.joules += own;
-            energy.idle_joules =
-                energy.idle_joules.into_iter().chain(own_idle).reduce(|sum, more| sum + more);
+            energy.idle_joules += own_idle;
             energy.metered += job.window.overlap(window).map_or(0, Window::len);
-            left -= own + own_idle.unwrap_or(0.0);
+            *left -= own + own_idle;
         }
-        *self.background_joules.get_or_insert(0.0) += left;
     }
 }

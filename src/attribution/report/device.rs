@@ -62,10 +62,7 @@ fn add_energy(used: &[(&DeviceInfo, &DeviceUsage)], running: Window, attributes:
     let each = || used.iter().map(|(_, figures)| &figures.energy);
     if each().all(|energy| energy.metered as f64 >= MIN_COVERAGE * running.len() as f64) {
         attributes.set(attr::ENERGY_J, rounded(each().map(|energy| energy.joules).sum()));
-        attributes.set_known(
-            attr::IDLE_ENERGY_J,
-            each().map(|energy| energy.idle_joules).sum::<Option<f64>>().map(rounded),
-        );
+        attributes.set(attr::IDLE_ENERGY_J, rounded(each().map(|energy| energy.idle_joules).sum()));
     }
 }
 

@@ -123,7 +123,8 @@ fn every_ending() {
         }
     }
     assert_eq!(wrong, [""; 0]);
-    assert_eq!(outcomes(&play("v4mount-mounted", "/stt")), "ok");
+    // The second is a request for /config outside the mount.
+    assert_eq!(outcomes(&play("v4mount-mounted", "/stt")), "ok rejected");
 }
 
 #[test]
