@@ -10,13 +10,13 @@ from support.gradio import Session
 from support.processes import Rig
 
 ROUNDS = 40
-# Clips and tokens.
-WORKLOADS = {"launch-bound": (1, 30), "mostly encoder": (128, 1)}
+# Clips and tokens: launch-bound, which is the probe's worst case.
+ORDER = (1, 30)
 
 
-def function_seconds(url: str, order: tuple[int, int]) -> float:
+def function_seconds(url: str) -> float:
     session = Session(url)
-    session.join("transcribe", *order)
+    session.join("transcribe", *ORDER)
     return float(session.finish()["output"]["duration"])
 
 
@@ -30,12 +30,11 @@ def main() -> None:
             apps.append(rig.start(command) if way.startswith("plain") else rig.gpuspan(*watched))
         for app in apps:
             app.wait_for("public link")
-        for name, order in WORKLOADS.items():
-            urls = [f"http://127.0.0.1:{port}" for port in ports.values()]
-            rounds = [[function_seconds(url, order) for url in urls] for _ in range(ROUNDS)]
-            print(f"{name}: {statistics.median(times[0] for times in rounds) * 1000:.0f} ms plain")
-            for place, way in list(enumerate(ports))[1:]:
-                print(f"  {way}: {statistics.median(times[place] / times[0] for times in rounds) - 1:+.1%}")
+        urls = [f"http://127.0.0.1:{port}" for port in ports.values()]
+        rounds = [[function_seconds(url) for url in urls] for _ in range(ROUNDS)]
+        print(f"plain: {statistics.median(times[0] for times in rounds) * 1000:.0f} ms")
+        for place, way in list(enumerate(ports))[1:]:
+            print(f"{way}: {statistics.median(times[place] / times[0] for times in rounds) - 1:+.1%}")
 
 
 if __name__ == "__main__":

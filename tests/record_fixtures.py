@@ -11,7 +11,7 @@ from support.processes import Rig
 RUNS = {
     "known-kernels": (
         "gpu_app.py",
-        [("plain", 100, 5), ("graph", 10, 30), ("steps", 30, 4), ("awaiting", 40, 3)],
+        [("plain", 100, 5), ("executor", 10, 30), ("steps", 30, 4), ("awaiting", 40, 3)],
     ),
     "whisper": (
         "torch_app.py",

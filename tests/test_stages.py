@@ -15,7 +15,20 @@ from support.recordings import gpuspan
 @pytest.mark.parametrize("gpu", ["13", REAL])
 def test_stages_from_code_and_from_options(rig, doubles, gpu):
     options = ["--stage", "decoder=gpu_app:Recognizer.decode,load=kernels:copy_to_device"]
-    app = serve(rig, doubles, gpu, [*options, "--stage", "typo=kernels:absent", "--stage", "unused=absent:f"])
+    app = serve(
+        rig,
+        doubles,
+        gpu,
+        [
+            *options,
+            "--stage",
+            "typo=kernels:absent",
+            "--stage",
+            "unused=absent:f",
+            "--stage",
+            "late=gpu_app:plain,cache=kernels:_load",
+        ],
+    )
     job = run(app, "staged", 3, 20)
     assert_exact(job, 9, 20)
     asr = job.child("asr")
@@ -31,10 +44,19 @@ def test_stages_from_code_and_from_options(rig, doubles, gpu):
     assert asr.child("decoder")["gpuspan.step.count"] == 2
     assert [top.split(" ")[:2] for top in asr["gpu.kernel.top"]] == [["spin", "x7"]]
     app.wait_for("stage typo: cannot wrap kernels:absent")
+    app.wait_for("stage late: .* has passed it on already")
+    app.wait_for("stage cache: .* not a plain function")
+
+    session = Session(app.url)
+    trace = session.join("leaves_early", 5, 10).headers["x-trace-id"]
+    assert not session.finish()["success"]
+    job = app.sink.take(trace=trace, seconds=10)
+    assert (job["gpu.kernel.count"], job.child("tokens")["gpu.kernel.count"]) == (6, 1)
     app.wait_for("stage unused: the app has served a job without importing absent")
 
 
-def test_stages_do_nothing_without_the_sidecar():
+@pytest.mark.parametrize("socket", [None, "/absent"], ids=["without-the-sidecar", "outside-a-job"])
+def test_stages_change_nothing(socket):
     code = """
 import asyncio, gpuspan, inspect
 
@@ -52,10 +74,21 @@ async def double(x):
     with gpuspan.stage("c"):
         return 2 * x
 
+@gpuspan.stage("d")
+async def left_open():
+    try:
+        yield
+    finally:
+        await asyncio.sleep(0.01)
+
+async def leave_open(generator):
+    await anext(generator)
+
+asyncio.run(leave_open(kept := left_open()))
 steps = echo()
 print(next(steps), steps.send("sent"), steps.throw(KeyError()), asyncio.run(double(2)))
 print(inspect.isgeneratorfunction(echo), echo.__name__)"""
-    environment = clean_environment(PYTHONPATH=ROOT / "src/instrument/python")
+    environment = clean_environment(PYTHONPATH=ROOT / "src/instrument/python", _GPUSPAN_SOCKET=socket)
     output = subprocess.check_output(
         [sys.executable, "-c", code], env=environment, stderr=subprocess.STDOUT, text=True
     )

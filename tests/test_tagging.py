@@ -1,6 +1,7 @@
 """Every way that work runs is charged to its job."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -22,8 +23,9 @@ def app(request, doubles):
         ("awaiting", "awaiting", "async_steps", "tasks"),
         ("to_thread", "thread", "executor", "thread_pool"),
         ("executor",) * 4,
+        ("on_other_loop",) * 4,
     ],
-    ids=["async", "threads", "one-pool"],
+    ids=["async", "threads", "one-pool", "one-background-loop"],
 )
 def test_four_users_at_once(app, functions):
     orders = list(zip(functions, (40, 10, 30, 20), (3, 20, 5, 8), strict=True))
@@ -89,16 +91,27 @@ def get(app, path):
 
 @pytest.mark.parametrize(
     ("kind", "gpu"),
-    [("fastapi", "13"), ("flask", "13"), pytest.param("fastapi", "real", marks=pytest.mark.gpu)],
+    [
+        *((kind, "13") for kind in ("fastapi", "uvloop", "flask", "flask-on-asgi", "flask-on-gevent")),
+        pytest.param("uvloop", "real", marks=pytest.mark.gpu),
+    ],
 )
 def test_web_frameworks(rig, doubles, kind, gpu):
     app = rig.serve(lambda port: app_command("web_app.py", port, kind), **gpu_environment(rig, doubles, gpu))
     # A forked child can use CUDA only as long as its parent has not.
     for route in ("fork", "spin", "stream"):
         job = get(app, f"/v1/{route}/7")
-        assert job.name == f"GET /v1/{route}/" + ("<int:count>" if kind == "flask" else "{count}")
+        assert job.name == f"GET /v1/{route}/" + ("<int:count>" if "flask" in kind else "{count}")
         assert (job.outcome, job["gpuspan.host.cpu_ms"] > 0) == ("ok", True)
         assert_exact(job, 7, 10)
+    assert job.child("speech")["gpu.kernel.count"] == 7
+    # Each borrows from a pool that earlier requests have put back into, and they take turns on the GPU.
+    with ThreadPoolExecutor(3) as users:
+        counts = [4, 9, 2, 6, 3]
+        for job, count in zip(
+            users.map(lambda count: get(app, f"/v1/borrow/{count}"), counts), counts, strict=True
+        ):
+            assert_exact(job, count, 10)
     failure = get(app, "/v1/fail")
     assert (failure.outcome, failure["error.type"]) == ("error", "KeyError")
     assert get(app, "/absent").outcome == "rejected"

@@ -22,6 +22,8 @@ use crate::proxy::{Proxy, Target};
 const SHARED_SOCKET: &str = "probe.sock";
 /// Under Kubernetes' 30 s, with time left to flush.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(25);
+/// For the probe to send the last request's kernels.
+const LAST_RECORDS: Duration = Duration::from_millis(250);
 /// For the app's last answers to reach their clients.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
@@ -78,6 +80,7 @@ pub fn run(options: &SidecarOptions, probe: &ProbeOptions, app: &[OsString]) -> 
             let proxy = proxy.clone();
             runtime.spawn(async move {
                 drain(&proxy).await;
+                tokio::time::sleep(LAST_RECORDS).await;
                 keeper::send(pid, SIGTERM);
             });
         }

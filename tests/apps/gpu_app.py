@@ -92,6 +92,22 @@ async def to_thread(count, ms):
     await asyncio.to_thread(kernels.spin, count, ms)
 
 
+@functools.cache
+def background_loop():
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+@served
+def on_other_loop(count, ms):
+    async def staged_steps():
+        with gpuspan.stage("engine"):
+            await awaiting(count, ms)
+
+    asyncio.run_coroutine_threadsafe(staged_steps(), background_loop()).result()
+
+
 @served
 def thread(count, ms):
     helper = threading.Thread(target=kernels.spin, args=(count, ms))
@@ -211,6 +227,24 @@ def staged(count, ms):
     kernels.copy_to_device(1000)
     kernels.spin(1, ms)
     yield
+
+
+@gpuspan.stage("tokens")
+def tokens(ms):
+    with gpuspan.stage("inner"):
+        while True:
+            kernels.spin(1, ms)
+            yield
+
+
+@served
+def leaves_early(count, ms):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    for _ in tokens(ms):
+        break
+    kernels.spin(count, ms)
+    yield
+    raise RuntimeError("after the first value")
 
 
 @served

@@ -1,17 +1,37 @@
 """A FastAPI or a Flask service. It leaves CUDA alone until asked. Usage: web_app.py PORT KIND"""
 
-import multiprocessing
 import sys
 
-import kernels
-
 PORT, KIND = int(sys.argv[1]), sys.argv[2]
+if KIND == "flask-on-gevent":
+    __import__("gevent.monkey").monkey.patch_all()
+
+import multiprocessing  # noqa: E402
+import queue  # noqa: E402
+import time  # noqa: E402
+
+import gpuspan  # noqa: E402
+import kernels  # noqa: E402
+
+MODELS = queue.Queue()
+for _ in range(2):
+    MODELS.put("model")
 
 
 def chunks(count):
+    with gpuspan.stage("speech"):
+        for _ in range(count):
+            kernels.spin(1, 10)
+            yield "chunk"
+
+
+def borrow(count):
+    model = MODELS.get()
     for _ in range(count):
         kernels.spin(1, 10)
-        yield "chunk"
+        time.sleep(0.01)
+    MODELS.put(model)
+    return "done"
 
 
 def fork(count):
@@ -36,7 +56,13 @@ def serve_flask():
     app.get("/v1/stream/<int:count>", endpoint="stream")(lambda count: flask.Response(chunks(count)))
     app.get("/v1/fork/<int:count>")(fork)
     app.get("/v1/fail", endpoint="fail")(lambda: {}["missing"])
-    app.run(port=PORT)
+    app.get("/v1/borrow/<int:count>")(borrow)
+    if KIND == "flask-on-asgi":
+        __import__("uvicorn").run(__import__("asgiref.wsgi").wsgi.WsgiToAsgi(app), port=PORT, lifespan="off")
+    elif KIND == "flask-on-gevent":
+        __import__("gevent.pywsgi").pywsgi.WSGIServer(("127.0.0.1", PORT), app).serve_forever()
+    else:
+        app.run(port=PORT)
 
 
 def serve_fastapi():
@@ -54,8 +80,11 @@ def serve_fastapi():
         return fastapi.responses.StreamingResponse(chunks(count))
 
     router.get("/fork/{count}")(lambda count: fork(int(count)))
+    router.get("/borrow/{count}")(lambda count: borrow(int(count)))
     router.get("/fail")(lambda: {}["missing"])
     router.get("/own")(lambda: own_span())
+    # This moves each endpoint into a task of its own.
+    app.middleware("http")(lambda request, call_next: call_next(request))
     app.include_router(router, prefix="/v1")
     if KIND == "with-gradio":
         import gradio as gr
@@ -64,8 +93,8 @@ def serve_fastapi():
             app.post(path)(lambda: {"text": "hello"})
         demo = gr.Interface(own_span, "text", "text", api_name="own", flagging_mode="never")
         gr.mount_gradio_app(app, demo, path="/")
-    uvicorn.run(app, port=PORT, log_level="warning")
+    uvicorn.run(app, port=PORT, log_level="warning", loop="uvloop" if KIND == "uvloop" else "asyncio")
 
 
 if __name__ == "__main__":
-    (serve_flask if KIND == "flask" else serve_fastapi)()
+    (serve_flask if "flask" in KIND else serve_fastapi)()

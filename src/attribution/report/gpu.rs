@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use super::{Sources, contention};
+use crate::attribution::job::Job;
 use crate::attribution::lifecycle::View;
 use crate::attribution::probes::Probes;
 use crate::attribution::timeline::Timeline;
@@ -28,12 +29,18 @@ pub fn events_ns(view: &View<'_>) -> Option<f64> {
         .map(|nanos| nanos as f64)
 }
 
+/// Where records were lost and none came, 0 would be a guess.
+pub fn has_kernel_records(job: &Job, usage: &Usage) -> bool {
+    let coverage = job.gpu.coverage;
+    coverage.is_whole() && !(coverage.lossy && usage.kernels.is_none() && job.gpu.shared_ns.is_empty())
+}
+
 /// Uses the best method there is: kernels, then CUDA events, then the device's `estimate_ns`.
 pub fn add(view: &View<'_>, usage: &Usage, estimate_ns: Option<f64>, sources: &Sources<'_>, span: &mut Span) {
     let job = view.job;
     let batch_size = view.all.iter().map(|work| work.members.len()).max().unwrap_or(1) as f64;
     let shared_ns: f64 = job.gpu.shared_ns.values().sum();
-    let by_kernels = job.gpu.coverage.is_whole();
+    let by_kernels = has_kernel_records(job, usage);
     span.attributes.set_known(attr::PROBE_PAUSED, job.gpu.coverage.paused.then_some(true));
     let timed = if by_kernels {
         let method = if batch_size > 1.0 || shared_ns > 0.0 { "batch_share" } else { "kernels" };

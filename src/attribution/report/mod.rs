@@ -87,7 +87,7 @@ pub fn span(view: &View<'_>, ending: &Ending, sources: &Sources<'_>, routes: &mu
         span.attributes.set(attr::CONCURRENT_REQUESTS, job.gpu.most_at_once.saturating_sub(1));
         let estimate = device::add(job, &usage, running, sources, &mut span);
         gpu::add(view, &usage, estimate, sources, &mut span);
-        if job.gpu.coverage.is_whole() {
+        if gpu::has_kernel_records(job, &usage) {
             breakdown::add_parts(job, &usage, &mut span);
         }
     }

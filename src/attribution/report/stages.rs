@@ -14,7 +14,7 @@ const MAX_STAGES: usize = 32;
 const TOP_KERNELS: usize = 5;
 
 pub fn add(view: &View<'_>, usage: &Usage, probes: &Probes, span: &mut Span) {
-    let kernels = view.job.gpu.coverage.is_whole().then_some((usage, probes));
+    let kernels = gpu::has_kernel_records(view.job, usage).then_some((usage, probes));
     let mut room = MAX_STAGES;
     for work in view.all.iter().filter(|work| work.stages.len() <= MAX_STAGES) {
         let Some(left) = room.checked_sub(work.stages.len()) else { break };

@@ -192,5 +192,6 @@ fn a_silent_probe_delays_a_job_only_so_long_and_marks_it() {
     harness.run_until(4 * SECOND);
     assert_eq!(harness.records, []);
     harness.run_until(6 * SECOND);
-    assert!(harness.records[0].span.attributes.get(attr::INCOMPLETE).is_some());
+    let attributes = &harness.records[0].span.attributes;
+    assert!(attributes.get(attr::INCOMPLETE).is_some() && attributes.get(attr::GPU_TIME_MS).is_none());
 }

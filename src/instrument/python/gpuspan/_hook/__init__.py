@@ -27,6 +27,7 @@ PATCHES_FOR_JOBS = {
     "threading": "threads.patch_threading",
     "concurrent.futures.thread": "threads.patch_executor",
     "queue": "threads.patch_queue",
+    "asyncio.base_events": "threads.patch_event_loop",
     "asyncio.queues": "threads.patch_asyncio_queue",
     "subprocess": "processes.patch_subprocess",
     "multiprocessing.process": "processes.patch_process",

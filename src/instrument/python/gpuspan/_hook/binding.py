@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import resource
-import threading
+import sys
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any
 
 from . import probe
+from .patching import ThreadLocal
 from .work import Scope, current, live_scope
 
 _BLOCK_BYTES = 512
 
 
-class _Thread(threading.local):
+class _Thread(ThreadLocal):
     scope: Scope | None = None
     counters: tuple[int, ...] = ()
+    follows_greenlets = False
 
 
 _thread = _Thread()
@@ -42,9 +44,26 @@ def switch(scope: Scope | None) -> Scope | None:
 
 
 def enter(scope: Scope | None) -> None:
-    """Makes it the scope of this context, and so of this thread."""
+    """Makes it the scope of this context. The thread follows only if it is being kept to this
+    context's work: nothing would untag an event loop that we do not follow."""
+    previous = current.get()
     current.set(scope)
-    switch(scope)
+    if previous is not None and _thread.scope is not None and _thread.scope.work is previous.work:
+        switch(scope)
+
+
+def follow_greenlets() -> None:
+    """Under gevent or eventlet, requests share a thread and each greenlet has its own context."""
+    if _thread.follows_greenlets or not any(name in sys.modules for name in ("gevent", "eventlet")):
+        return
+    _thread.follows_greenlets = True
+
+    def on_switch(*event: Any) -> None:
+        switch(live_scope())
+        if previous is not None:
+            previous(*event)
+
+    previous = __import__("greenlet").settrace(on_switch)
 
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 from . import probe
 from .binding import Bound
-from .jobs import begin, carry_out, phase
+from .jobs import CarryOut, begin, phase
 from .patching import warn_once
 from .work import Work, live_scope
 from .wrapping import around
@@ -103,7 +103,7 @@ def patch_queueing(queueing: Any) -> None:
         )
         if not work:
             return await process(self, events, *args, **kwargs)
-        with carry_out(work):
+        with CarryOut(work):
             return await Bound(process(self, events, *args, **kwargs))
 
     queueing.Event.__init__ = event_init
@@ -137,7 +137,7 @@ def patch_blocks(blocks: Any) -> None:
         work = _safely(lambda: _direct_work(signature.bind(*args, **kwargs).arguments))
         if work is None:
             return await original(*args, **kwargs)
-        with carry_out(work):
+        with CarryOut(work):
             return await Bound(original(*args, **kwargs))
 
     blocks.Blocks.process_api = process_api
@@ -156,4 +156,4 @@ def patch_utils(utils: Any) -> None:
 
 
 def _as_phase(name: str, function: Function) -> Function:
-    return around(lambda: phase(name), function)
+    return around(lambda: phase(name), function, is_the_job=True)

@@ -6,10 +6,9 @@ import contextlib
 import functools
 import sys
 import time
-from collections.abc import Iterator
 from typing import Any
 
-from . import PATCHES_FOR_JOBS, probe, targets, threads
+from . import PATCHES_FOR_JOBS, binding, probe, targets, threads
 from .patching import when_imported
 from .work import Scope, Work, current, live_scope
 
@@ -23,6 +22,7 @@ def _follow_helpers() -> None:
 def begin(name: str, kind: str, members: list[dict[str, Any]]) -> Work:
     _follow_helpers()
     threads.follow_tasks()
+    binding.follow_greenlets()
     targets.patch_script()
     return Work(name, kind, members)
 
@@ -45,21 +45,26 @@ def _adopt_app_spans(work: Work) -> Any:
     return None
 
 
-@contextlib.contextmanager
-def carry_out(work: Work) -> Iterator[None]:
-    """For the task or thread that carries the work out, from its start to its end."""
-    previous, token = current.get(), _adopt_app_spans(work)
-    current.set(Scope(work, work.tag))
-    try:
-        yield
-    except BaseException as error:
-        work.failed(error)
-        raise
-    finally:
-        current.set(previous)
-        if token is not None:
-            sys.modules["opentelemetry.context"].detach(token)
-        work.release(work)
+class CarryOut:
+    """For the task or thread that carries the work out, from its start to its end.
+
+    This and the other guards are classes, because `contextmanager` writes to the app's exceptions.
+    """
+
+    def __init__(self, work: Work) -> None:
+        self._work = work
+
+    def __enter__(self) -> None:
+        self._previous, self._token = current.get(), _adopt_app_spans(self._work)
+        current.set(Scope(self._work, self._work.tag))
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if error is not None:
+            self._work.failed(error)
+        current.set(self._previous)
+        if self._token is not None:
+            sys.modules["opentelemetry.context"].detach(self._token)
+        self._work.release(self._work)
         targets.warn_of_unused()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from _thread import _local
 
 # Importing typing would slow the start of every Python process.
 TYPE_CHECKING = False
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
+
+# Taken at start-up: gevent later replaces it with one that is local to each greenlet.
+ThreadLocal = _local
 
 _warned: set[str] = set()
 

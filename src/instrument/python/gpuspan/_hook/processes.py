@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import itertools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -15,15 +17,25 @@ _TAG_VARIABLE = "_GPUSPAN_TAG"
 _ARGUMENTS_BEFORE_ENV = 10
 
 
+def _inherited_environment() -> dict[str, str]:
+    """What a child gets by default. `os.environ` misses what C code has set."""
+    entries, found = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ"), {}
+    for entry in itertools.takewhile(bool, map(entries.__getitem__, itertools.count())):
+        name, _, value = os.fsdecode(entry).partition("=")
+        found[name] = value
+    found.pop("", None)
+    return found
+
+
 def patch_subprocess(subprocess: Any) -> None:
     original = subprocess.Popen.__init__
 
     @functools.wraps(original)
     def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        scope = live_scope()
-        environment = os.environ if kwargs.get("env") is None else kwargs["env"]
-        if scope and len(args) <= _ARGUMENTS_BEFORE_ENV and "_GPUSPAN_SOCKET" in environment:
-            kwargs["env"] = {**environment, _TAG_VARIABLE: str(scope.tag)}
+        if (scope := live_scope()) and len(args) <= _ARGUMENTS_BEFORE_ENV:
+            environment = _inherited_environment() if kwargs.get("env") is None else dict(kwargs["env"])
+            if "_GPUSPAN_SOCKET" in environment:
+                kwargs["env"] = {**environment, _TAG_VARIABLE: str(scope.tag)}
         original(self, *args, **kwargs)
 
     subprocess.Popen.__init__ = init
@@ -38,6 +50,10 @@ def _tagged(tag: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any
         probe.bind(0)
 
 
+def _run(process: Any) -> None:
+    type(process).run(process)
+
+
 def patch_process(module: Any) -> None:
     original = module.BaseProcess.start
 
@@ -47,7 +63,7 @@ def patch_process(module: Any) -> None:
         if scope is None or "run" in vars(self):
             return original(self)  # type: ignore[no-any-return]
         # The process object is pickled or forked with this in place.
-        self.run = functools.partial(_tagged, scope.tag, type(self).run, self)
+        self.run = functools.partial(_tagged, scope.tag, _run, self)
         try:
             original(self)
         finally:

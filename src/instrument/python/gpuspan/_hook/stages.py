@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
@@ -30,6 +31,8 @@ class Stage:
         self._open: dict[Work, list[_Pass | None]] = {}
 
     def __call__(self, function: _Function) -> _Function:
+        if not os.environ.get("_GPUSPAN_SOCKET"):
+            return function
         return cast("_Function", around(lambda: Stage(self._name), function))
 
     def __enter__(self) -> None:

@@ -49,11 +49,17 @@ def _patch(module: ModuleType, name: str, attribute: str) -> None:
 
     *path, last = attribute.split(".")
     owner = functools.reduce(getattr, path, module)
+    # The script's own functions have been handed to Gradio or a pool before they can be wrapped.
+    is_own = owner is module and module.__name__ == "__main__" and last in vars(module)
+    if is_own and sys.getrefcount(vars(module)[last]) > 2:
+        raise TypeError(
+            "the script has passed it on already; name a function that it calls, or use @gpuspan.stage"
+        )
     found = inspect.getattr_static(owner, last) if inspect.isclass(owner) else getattr(owner, last)
     if isinstance(found, (staticmethod, classmethod)):
         setattr(owner, last, type(found)(Stage(name)(found.__func__)))
-    elif inspect.isroutine(found):
+    elif inspect.isfunction(found) or inspect.ismethod(found):
         setattr(owner, last, Stage(name)(found))
     else:
-        # A wrapper would hide the attributes of a class or a model.
-        raise TypeError("it is not a function or a method; for a model, name its forward")
+        # A wrapper would hide the attributes of a class, a model or a cache.
+        raise TypeError("it is not a plain function or method; for a model, name its forward")

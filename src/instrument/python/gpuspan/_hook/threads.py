@@ -12,6 +12,8 @@ from .binding import Bound, call, call_in, enter
 from .work import Scope, current, live_scope
 
 _SEVERAL_JOBS = -1
+# Their tasks end with the request that made them.
+_FRAMEWORKS = ("anyio", "fastapi", "gradio", "starlette")
 
 
 def patch_anyio(to_thread: Any) -> None:
@@ -20,9 +22,23 @@ def patch_anyio(to_thread: Any) -> None:
 
     @functools.wraps(original)
     async def run_sync(func: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        if live_scope() is not None:
-            func = functools.partial(call, func)
-        return await original(func, *args, **options)
+        scopes = [live_scope()]
+        if scopes[0] is None:
+            return await original(func, *args, **options)
+
+        @functools.wraps(func, updated=())
+        def tagged(*given: Any) -> Any:
+            try:
+                return call(func, *given)
+            finally:
+                scopes.append(current.get())
+
+        try:
+            return await original(tagged, *args, **options)
+        finally:
+            # A step of a streamed body may leave a stage open for the next, or close one.
+            if scopes[-1] is not scopes[0]:
+                enter(scopes[-1])
 
     to_thread.run_sync = run_sync
 
@@ -36,7 +52,7 @@ def patch_threading(threading: Any) -> None:
         # AnyIO's workers serve whoever comes next, and take each item's tag from its context.
         if scope is None or type(self).__module__.startswith("anyio") or self.ident is not None:
             return original(self)  # type: ignore[no-any-return]
-        inherited, own_run = scope._replace(inherited=True), vars(self).get("run")
+        inherited, own_run = scope._replace(heir=id(self)), vars(self).get("run")
 
         def run() -> None:
             del self.run
@@ -79,18 +95,6 @@ def patch_executor(module: Any) -> None:
     module.ThreadPoolExecutor.submit = submit
 
 
-class _TaskFactory:
-    def __init__(self, previous: Any) -> None:
-        self._previous = previous
-
-    def __call__(self, loop: Any, coroutine: Any, **options: Any) -> Any:
-        if live_scope() is not None and inspect.iscoroutine(coroutine):
-            coroutine = _Inheriting(coroutine)
-        if self._previous is not None:
-            return self._previous(loop, coroutine, **options)
-        return sys.modules["asyncio"].Task(coroutine, loop=loop, **options)
-
-
 class _Inheriting(Bound):
     """A task that a job has started."""
 
@@ -98,27 +102,58 @@ class _Inheriting(Bound):
 
     def send(self, value: Any) -> Any:
         if not self._has_started and (scope := live_scope()):
-            current.set(scope._replace(inherited=True))
+            home = self._inner.cr_frame.f_globals.get("__name__", "") if self._inner.cr_frame else ""
+            task = sys.modules["asyncio"].current_task()
+            current.set(scope._replace(heir=None if home.startswith(_FRAMEWORKS) else id(task)))
         self._has_started = True
         return super().send(value)
 
 
+def _for_task(coroutine: Any) -> Any:
+    return (
+        _Inheriting(coroutine) if live_scope() is not None and inspect.iscoroutine(coroutine) else coroutine
+    )
+
+
+def patch_event_loop(base_events: Any) -> None:
+    """Covers every loop of asyncio's own, such as one on a background thread."""
+    original = base_events.BaseEventLoop.create_task
+
+    @functools.wraps(original)
+    def create_task(self: Any, coro: Any, **options: Any) -> Any:
+        return original(self, _for_task(coro), **options)
+
+    base_events.BaseEventLoop.create_task = create_task
+
+
+class _TaskFactory:
+    def __init__(self, previous: Any) -> None:
+        self._previous = previous
+
+    def __call__(self, loop: Any, coroutine: Any, **options: Any) -> Any:
+        if self._previous is not None:
+            return self._previous(loop, _for_task(coroutine), **options)
+        return sys.modules["asyncio"].Task(_for_task(coroutine), loop=loop, **options)
+
+
 def follow_tasks() -> None:
-    """A task factory works on uvloop too, whose internals cannot be patched."""
+    """uvloop's class cannot be patched, so the loop that serves the job gets a task factory."""
     asyncio = sys.modules.get("asyncio")
     loop = asyncio._get_running_loop() if asyncio else None
-    if loop is not None and not isinstance(loop.get_task_factory(), _TaskFactory):
+    if asyncio is None or loop is None or isinstance(loop, asyncio.BaseEventLoop):
+        return
+    if not isinstance(loop.get_task_factory(), _TaskFactory):
         loop.set_task_factory(_TaskFactory(loop.get_task_factory()))
 
 
-def _follow_queue(queue_class: Any, put_name: str, get_name: str) -> None:
+def _follow_queue(module: Any, put_name: str, get_name: str, taker: Callable[[], object]) -> None:
     """A thread or task that takes items from another job is a shared worker, such as a batcher,
-    and stops being charged to the job that started it."""
-    original_put, original_get = getattr(queue_class, put_name), getattr(queue_class, get_name)
+    and stops being charged to the job that started it. A LIFO queue is a pool of connections."""
+    original_put, original_get = getattr(module.Queue, put_name), getattr(module.Queue, get_name)
 
     @functools.wraps(original_put)
     def put(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if scope := live_scope():
+        if (scope := live_scope()) and not isinstance(self, module.LifoQueue):
             fed_by = getattr(self, "_gpuspan_fed_by", scope.work.tag)
             self._gpuspan_fed_by = fed_by if fed_by == scope.work.tag else _SEVERAL_JOBS
         return original_put(self, *args, **kwargs)
@@ -126,19 +161,25 @@ def _follow_queue(queue_class: Any, put_name: str, get_name: str) -> None:
     @functools.wraps(original_get)
     def get(self: Any, *args: Any, **kwargs: Any) -> Any:
         item = original_get(self, *args, **kwargs)
-        scope = current.get()
-        if scope and scope.inherited and getattr(self, "_gpuspan_fed_by", scope.work.tag) != scope.work.tag:
+        scope = live_scope()
+        is_anothers = scope and getattr(self, "_gpuspan_fed_by", scope.work.tag) != scope.work.tag
+        if scope and is_anothers and scope.heir == id(taker()):
             enter(None)
-            scope.work.release(id(sys.modules["threading"].current_thread()))
+            scope.work.release(scope.heir)
         return item
 
-    setattr(queue_class, put_name, put)
-    setattr(queue_class, get_name, get)
+    setattr(module.Queue, put_name, put)
+    setattr(module.Queue, get_name, get)
 
 
 def patch_queue(queue: Any) -> None:
-    _follow_queue(queue.Queue, "put", "get")
+    # gevent puts its own class there.
+    if queue.Queue.__module__ == queue.__name__:
+        _follow_queue(queue, "put", "get", sys.modules["threading"].current_thread)
 
 
 def patch_asyncio_queue(queues: Any) -> None:
-    _follow_queue(queues.Queue, "put_nowait", "get_nowait")
+    asyncio = sys.modules["asyncio"]
+    _follow_queue(
+        queues, "put_nowait", "get_nowait", lambda: asyncio._get_running_loop() and asyncio.current_task()
+    )

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .binding import Bound, call, call_in
-from .jobs import Phase, begin, carry_out
+from .jobs import CarryOut, Phase, begin
 from .work import Scope, Work, current, live_scope
 
 
@@ -34,7 +34,7 @@ def patch_starlette(applications: Any) -> None:
         work = _begin(next(sent, b"").decode("latin-1"))
         if work is None:
             return await original(self, scope, receive, send)  # type: ignore[no-any-return]
-        with carry_out(work), Phase(work, "run"):
+        with CarryOut(work), Phase(work, "run"):
             try:
                 await Bound(original(self, scope, receive, send))
             finally:
@@ -69,20 +69,33 @@ class _Body:
     def __iter__(self) -> Iterator[bytes]:
         chunks = iter(self._body)
         try:
-            while (chunk := call_in(self._scope, next, chunks, None)) is not None:
+            while (chunk := call_in(self._scope, self._next, chunks)) is not None:
                 yield chunk
         except Exception as error:
             self._scope.work.failed(error)
             raise
+        finally:
+            # Some servers never call `close`.
+            self._end()
+
+    def _next(self, chunks: Iterator[bytes]) -> bytes | None:
+        try:
+            return next(chunks, None)
+        finally:
+            # A stage may be open from one chunk to the next.
+            self._scope = current.get() or self._scope
+
+    def _end(self) -> None:
+        phase, self._phase = self._phase, None
+        if phase is not None:
+            phase.__exit__()
 
     def close(self) -> None:
-        phase, self._phase = self._phase, None
         try:
             if hasattr(self._body, "close"):
                 call_in(self._scope, self._body.close)
         finally:
-            if phase is not None:
-                phase.__exit__()
+            self._end()
 
 
 def patch_flask(module: Any) -> None:
@@ -94,7 +107,7 @@ def patch_flask(module: Any) -> None:
         work = _begin(environ.get("HTTP_TRACEPARENT"))
         if work is None:
             return original_app(self, environ, start_response)
-        with carry_out(work), contextlib.ExitStack() as until_closed:
+        with CarryOut(work), contextlib.ExitStack() as until_closed:
             phase = Phase(work, "run")
             until_closed.enter_context(phase)
             body = _Body(call(original_app, self, environ, start_response), work, phase)

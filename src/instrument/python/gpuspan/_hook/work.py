@@ -30,8 +30,8 @@ class Scope(NamedTuple):
     work: Work
     # The work's tag, with the number of the stage in its low byte.
     tag: int
-    # Whether it has this only because the job started it.
-    inherited: bool = False
+    # The thread or task that has this only because the job started it, and may be a shared worker.
+    heir: int | None = None
 
 
 current: ContextVar[Scope | None] = ContextVar("gpuspan_scope", default=None)

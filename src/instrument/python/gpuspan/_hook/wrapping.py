@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import sys
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from .binding import call, enter
@@ -15,39 +16,45 @@ Function = Callable[..., Any]
 Guard = Callable[[], AbstractContextManager[Any]]
 
 
-class _Steps:
+class _Step:
     """Each step of a generator may run on another thread, in a fresh context. A stage that is
     open at a `yield` must be open again at the next step, and only there."""
 
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self, is_the_job: bool) -> None:
+        self._is_the_job = is_the_job
         self._open_stage: Scope | None = None
 
-    @contextmanager
-    def step(self) -> Iterator[None]:
-        with self._guard():
-            outer = live_scope()
-            if outer is None:
-                yield
-                return
-            if self._open_stage is not None:
-                enter(self._open_stage)
-            outer.work.is_midway = True
-            try:
-                yield
-            finally:
-                inner = current.get()
-                self._open_stage = inner if inner is not None and inner.tag != outer.tag else None
-                if inner is not outer:
-                    enter(outer)
+    def __enter__(self) -> None:
+        self._outer = current.get()
+        if self._open_stage is not None:
+            enter(self._open_stage)
+        self._mark(midway=True)
 
-    @staticmethod
-    def finish() -> None:
-        if scope := live_scope():
-            scope.work.is_midway = False
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # A cancel leaves it midway; its last value or a failure does not.
+        if kind is not None and issubclass(kind, Exception):
+            self._mark(midway=False)
+        inner = current.get()
+        self._open_stage = None if inner is self._outer else inner
+        if inner is not self._outer:
+            enter(self._outer)
+
+    def _mark(self, midway: bool) -> None:
+        if self._is_the_job and (scope := live_scope()):
+            scope.work.is_midway = midway
 
 
-def around(guard: Guard, function: Function) -> Function:
+def _first_step(generator: AsyncGenerator[Any, Any]) -> Any:
+    """Hides it from the event loop, which at shutdown would close it and its wrapper at once."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(None, lambda _: None)
+    try:
+        return generator.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
+
+
+def around(guard: Guard, function: Function, is_the_job: bool = False) -> Function:
     """Each call, or each step of a generator, runs inside a fresh `guard()`."""
 
     def plain(*args: Any, **kwargs: Any) -> Any:
@@ -60,42 +67,44 @@ def around(guard: Guard, function: Function) -> Function:
 
     # Values go through a list, so that no local keeps one alive while the generator is paused.
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        inner, steps = function(*args, **kwargs), _Steps(guard)
+        inner, step = function(*args, **kwargs), _Step(is_the_job)
         del args, kwargs
-        resume, values = inner.send, [None]
+        resume = inner.send
+        values: list[Any] = [None]
         while True:
-            with steps.step():
-                try:
+            try:
+                with guard(), step:
                     values.append(call(resume, values.pop()))
-                except StopIteration as stop:
-                    steps.finish()
-                    return stop.value
+            except StopIteration as stop:
+                return stop.value
             try:
                 resume, values = inner.send, [(yield values.pop())]
             except GeneratorExit:
-                inner.close()
+                with step:
+                    inner.close()
                 raise
             except BaseException as error:
-                resume, values = inner.throw, [error]  # type: ignore[list-item]
+                resume, values = inner.throw, [error]
 
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        inner, steps = function(*args, **kwargs), _Steps(guard)
+        inner, step = function(*args, **kwargs), _Step(is_the_job)
         del args, kwargs
-        resume, values = inner.asend, [None]
+        resume: Function = _first_step
+        values: list[Any] = [inner]
         while True:
-            with steps.step():
-                try:
+            try:
+                with guard(), step:
                     values.append(await resume(values.pop()))
-                except StopAsyncIteration:
-                    steps.finish()
-                    return
+            except StopAsyncIteration:
+                return
             try:
                 resume, values = inner.asend, [(yield values.pop())]
             except GeneratorExit:
-                await inner.aclose()
+                with step:
+                    await inner.aclose()
                 raise
             except BaseException as error:
-                resume, values = inner.athrow, [error]  # type: ignore[list-item]
+                resume, values = inner.athrow, [error]
 
     wrapper: Function = plain
     if inspect.isasyncgenfunction(function):
