@@ -1,7 +1,14 @@
+import signal
+
 import pytest
 from support.doubles import Doubles
 from support.jaeger import Jaeger
 from support.processes import Rig
+
+# Under nohup or in the background these are ignored, and every process under test would inherit that.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture

@@ -64,7 +64,6 @@ time.sleep(0.5)
 sys.exit(40 + len(seen))"""
     pid, terminal = pty.fork()
     if pid == 0:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
         os.execve(GPUSPAN, [GPUSPAN, "run", *options, *python(code)], clean_environment())
     shown = b""
     while b"ready True True" not in shown:

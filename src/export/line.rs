@@ -50,7 +50,7 @@ pub fn text(record: &Record) -> String {
 
 /// What no job was charged, if anything: nanoseconds of kernels, and joules.
 pub fn background((nanos, joules): (f64, Option<f64>)) -> Option<String> {
-    let kernels = (nanos > 0.0).then(|| format!("{} of the app's kernels", duration(millis(nanos))));
+    let kernels = (millis(nanos) >= 0.1).then(|| format!("{} of the app's kernels", duration(millis(nanos))));
     let parts: Vec<_> = kernels.into_iter().chain(joules.map(|joules| format!("{joules:.1} J"))).collect();
     (!parts.is_empty()).then(|| format!("background, charged to no job: {}", parts.join(", ")))
 }

@@ -31,7 +31,8 @@ impl std::fmt::Write for Bounded {
     }
 }
 
-/// A demangled name without namespaces and template arguments, to name a span.
+/// A demangled name without namespaces and template arguments, to name a span. PyTorch's
+/// generic kernels keep the one argument that says what they compute.
 pub fn short(name: &str) -> String {
     let mut depth = 0_u32;
     let mut outer = String::new();
@@ -44,7 +45,16 @@ pub fn short(name: &str) -> String {
         }
     }
     let last = outer.rsplit("::").map(str::trim).find(|part| !part.is_empty());
-    clip(last.unwrap_or(name), MAX_SHORT_BYTES)
+    let kernel = last.unwrap_or(name);
+    let is_generic = kernel.contains("elementwise_kernel") || kernel == "reduce_kernel";
+    let words = name.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|_| is_generic);
+    let is_wrapper = |word: &str| word.ends_with("naryFunctor") || word == "ReduceOp";
+    let is_operation =
+        |word: &&str| ["Functor", "Impl", "Ops", "_kernel_cuda"].iter().any(|mark| word.contains(mark));
+    match words.filter(|word| !is_wrapper(word)).find(is_operation) {
+        Some(operation) => clip(&format!("{kernel}<{operation}>"), MAX_SHORT_BYTES),
+        None => clip(kernel, MAX_SHORT_BYTES),
+    }
 }
 
 #[cfg(test)]
@@ -60,7 +70,7 @@ mod tests {
             name.starts_with("at::native::vectorized_elementwise_kernel<4, at::native::FillFunctor<float>"),
             "{name}"
         );
-        assert_eq!(short(&name), "vectorized_elementwise_kernel");
+        assert_eq!(short(&name), "vectorized_elementwise_kernel<FillFunctor>");
     }
 
     #[test]

@@ -79,13 +79,14 @@ pub fn ranked(totals: &HashMap<NameId, KernelTotal>) -> Vec<(&NameId, &KernelTot
     ranked
 }
 
-/// One span for each name. It starts with the first such kernel and is as long as all of them.
+/// One span for each name, as long as all its kernels. They start together, a microsecond apart
+/// so that viewers keep their order, and read as a bar chart.
 fn add_top_kernels(usage: &Usage, probes: &Probes, span: &mut Span) {
     let Some(mut rest) = usage.kernels else { return };
-    let job_window = span.window;
-    let child = |name: String, total: KernelTotal| {
-        let end = total.first_start.saturating_add(total.time).min(job_window.end);
-        Span::new(name, Window::new(total.first_start, end))
+    let (mut start, job_end) = (rest.first_start, span.window.end);
+    let mut child = |name: String, total: KernelTotal| {
+        start = start.saturating_add(1000).min(job_end);
+        Span::new(name, Window::new(start, start.saturating_add(total.time).min(job_end)))
             .with(attr::KERNEL_COUNT, total.count)
             .with(attr::KERNEL_TIME_MS, millis(total.time as f64))
     };
