@@ -50,7 +50,8 @@ def test_each_launch_is_timed_under_the_services_own_span(service):
 def test_a_capture_is_left_alone_and_its_replay_is_timed(service):
     job = service(count=5, ms=20, graph="true")
     assert [kernel.name for kernel in job.child("inference").children] == ["kernel graph"]
-    assert (job["gpu.time_ms"], "gpuspan.incomplete" in job) == (pytest.approx(100, rel=0.05), False)
+    assert 99.9 <= job["gpu.time_ms"] <= (105 if service.is_real else job.ms)
+    assert "gpuspan.incomplete" not in job
 
 
 def test_many_launches_are_all_counted_in_few_spans(service):

@@ -25,6 +25,8 @@ def serve(rig, doubles, gpu, options=(), **environment):
     sidecar = rig.serve(lambda port: app_command("gpu_app.py", port), options=options, **environment)
     sidecar.wait_for("Running on")
     sidecar.is_real = gpu == "real"
+    # Gradio's first job stalls its event loop on imports, which would reorder a test's own jobs.
+    run(sidecar, "idle", 0, 0)
     return sidecar
 
 
