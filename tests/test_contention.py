@@ -8,7 +8,7 @@ import httpx
 import pytest
 from support import APPS, app_command
 from support.doubles import IDLE
-from support.gpu import REAL, gpu_environment, run, serve
+from support.gpu import REAL, at_once, gpu_environment, run, serve
 from support.gradio import Session
 from support.processes import Rig
 
@@ -51,6 +51,19 @@ def test_a_short_job_names_the_long_one_it_was_stuck_behind(app):
     assert parts(short)["blocked"] == short["gpu.wait_ms"]
     assert parts(long)["gpu"] == pytest.approx(1500, rel=0.01)
     assert long["gpu.cost"] == pytest.approx(0.0015, rel=0.01)
+
+
+def test_three_short_jobs_behind_one_long_one(app):
+    long = Session(app.url)
+    trace = long.join("plain", 1, 2500).headers["x-trace-id"]
+    time.sleep(0.4)
+    shorts = at_once(app, [("stopwatch", 0, 3)] * 3)
+    long.finish()
+    for short in shorts:
+        print(f"gpu.wait_ms is {short['gpu.wait_ms']:.2f}; the job measured {float(short.output):.2f}")
+        assert short["gpu.wait_ms"] == pytest.approx(float(short.output), rel=0.05)
+        assert (short["gpu.wait.blocker.trace_id"], short.links[0][0]) == (trace, trace)
+        assert short["gpu.concurrent_requests"] == 3
 
 
 def test_a_copy_that_is_stuck_names_its_blocker_too(app):
