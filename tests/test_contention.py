@@ -6,7 +6,7 @@ import time
 
 import httpx
 import pytest
-from support import APPS, app_command
+from support import APPS
 from support.doubles import IDLE
 from support.gpu import REAL, at_once, gpu_environment, run, serve
 from support.gradio import Session
@@ -128,10 +128,8 @@ def test_a_real_neighbour(rig, doubles):
 
 @pytest.mark.parametrize("gpu", ["13", REAL])
 def test_the_canary(rig, doubles, gpu):
-    app = rig.serve(
-        lambda port: app_command("http_app.py", port),
-        "proxy",
-        ["--canary"],
+    app = rig.serve_http(
+        options=["--canary"],
         **gpu_environment(rig, doubles, gpu),
     )
     app.wait_for("the canary is running")

@@ -4,7 +4,7 @@ import socket
 
 import httpx
 import pytest
-from support import app_command, eventually
+from support import eventually
 from support.doubles import IDLE, Nvml
 
 BUSY = {
@@ -19,7 +19,7 @@ GPU_IS_LOST, DRIVER_NOT_LOADED = 15, 9
 
 
 def serve(rig, doubles, nvml):
-    return rig.serve(lambda port: app_command("http_app.py", port), "proxy", **doubles.environment(nvml))
+    return rig.serve_http(**doubles.environment(nvml))
 
 
 def request(app, seconds=0.5):
@@ -125,7 +125,7 @@ def test_nvml_comes_late_is_lost_and_returns(rig, doubles):
 
 @pytest.mark.gpu
 def test_a_real_device_reports_every_figure(rig):
-    app = rig.serve(lambda port: app_command("http_app.py", port), "proxy")
+    app = rig.serve_http()
     app.wait_for("GPU 0")
     request(app, seconds=2)
     job = request(app, seconds=2)

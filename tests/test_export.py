@@ -4,12 +4,8 @@ import socket
 
 import httpx
 import pytest
-from support import ROOT, app_command, free_port, is_listening
+from support import ROOT, free_port, is_listening
 from support.jaeger import BINARY
-
-
-def serve(rig, **environment):
-    return rig.serve(lambda port: app_command("http_app.py", port), "proxy", **environment)
 
 
 def otlp(**settings):
@@ -33,7 +29,7 @@ def test_every_transport_reaches_jaeger(rig, jaeger, protocol, secure):
             client_key=files["key"],
             compression="gzip",
         )
-    job = jaeger.job(trace_of(serve(rig, **settings)))
+    job = jaeger.job(trace_of(rig.serve_http(**settings)))
     assert (job["operationName"], job["service"]) == ("GET /hello", "gpuspan")
 
 
@@ -41,7 +37,7 @@ def test_every_transport_reaches_jaeger(rig, jaeger, protocol, secure):
 def test_an_untrusted_certificate_is_refused_and_the_loss_is_shown(rig, jaeger, protocol):
     endpoint = f"https://127.0.0.1:{jaeger.ports[protocol[:4] + '_tls']}"
     identity = otlp(client_certificate=jaeger.files["cert"], client_key=jaeger.files["key"])
-    app = serve(rig, **otlp(protocol=protocol, endpoint=endpoint), **identity)
+    app = rig.serve_http(**otlp(protocol=protocol, endpoint=endpoint), **identity)
     trace_of(app)
     app.wait_for("cannot export to")
     app.wait_for("lost so far: 1 spans")
@@ -57,20 +53,20 @@ def test_the_collector_config_feeds_jaeger(rig, jaeger):
         TRACES_BACKEND=f"127.0.0.1:{jaeger.ports['grpc']}",
     )
     collector.wait_until(lambda: is_listening(port))
-    app = serve(rig, **otlp(protocol=None, endpoint=f"http://127.0.0.1:{port}"))
+    app = rig.serve_http(**otlp(protocol=None, endpoint=f"http://127.0.0.1:{port}"))
     assert jaeger.job(trace_of(app))["tags"]["gpuspan.outcome"] == "ok"
 
 
 def test_the_standard_variables(rig):
     settings = otlp(headers="x-api-key=abc", compression="gzip")
-    app = serve(rig, OTEL_SERVICE_NAME="speech", OTEL_RESOURCE_ATTRIBUTES="team=audio", **settings)
+    app = rig.serve_http(OTEL_SERVICE_NAME="speech", OTEL_RESOURCE_ATTRIBUTES="team=audio", **settings)
     app.sink.take(trace=trace_of(app))
     assert (app.sink.resource["service.name"], app.sink.resource["team"]) == ("speech", "audio")
     assert (app.sink.headers["x-api-key"], app.sink.headers["content-encoding"]) == ("abc", "gzip")
 
 
 def test_the_app_and_the_exporter_agree_on_sampling(rig):
-    app = serve(rig, OTEL_TRACES_SAMPLER="parentbased_traceidratio", OTEL_TRACES_SAMPLER_ARG=0.5)
+    app = rig.serve_http(OTEL_TRACES_SAMPLER="parentbased_traceidratio", OTEL_TRACES_SAMPLER_ARG=0.5)
     with httpx.Client() as http:
         told = [http.get(app.url).json()["traceparent"].split("-") for _ in range(40)]
     app.stop()
@@ -84,7 +80,7 @@ def test_jobs_are_printed_until_something_listens_on_the_default_port(rig):
         # Bound but not listening: the port is this test's, and refuses connections.
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         ours.bind(("127.0.0.1", 4318))
-        app = serve(rig, **otlp(endpoint=None))
+        app = rig.serve_http(**otlp(endpoint=None))
         app.wait_for(rf"gpuspan: GET /hello  ok  [\d.]+ ms  .*trace {trace_of(app)}\n")
         sink = rig.sink(4318)
     traces = [trace_of(app, "/later?sleep=0.3") for _ in range(2)]
@@ -96,7 +92,7 @@ def test_jobs_are_printed_until_something_listens_on_the_default_port(rig):
 
 
 def test_export_can_be_switched_off(rig):
-    app = serve(rig, OTEL_SDK_DISABLED="true")
+    app = rig.serve_http(OTEL_SDK_DISABLED="true")
     app.wait_for(trace_of(app))
     app.stop()
     assert app.sink.bodies == []

@@ -9,19 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from support import GPUSPAN, TESTS, app_command, clean_environment, free_port
+from support import GPUSPAN, TESTS, clean_environment, free_port
 from support.gradio import traceparent
 from support.processes import Rig
-
-
-def serve(rig, mode="proxy", **environment):
-    return rig.serve(lambda port: app_command("http_app.py", port), mode, **environment)
 
 
 @pytest.fixture(scope="module")
 def app():
     with Rig() as rig:
-        yield serve(rig)
+        yield rig.serve_http()
 
 
 def span_of(app, method, path, **options):
@@ -112,7 +108,7 @@ def test_while_the_app_loads_clients_get_a_clear_502(rig):
 
 @pytest.mark.parametrize(("mode", "status"), [("proxy", 0), ("run", 143)])
 def test_sigterm_drains_flushes_and_exits(rig, mode, status):
-    app = serve(rig, mode, OTEL_BSP_SCHEDULE_DELAY=60_000)
+    app = rig.serve_http(mode, OTEL_BSP_SCHEDULE_DELAY=60_000)
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(httpx.get, f"{app.url}/slow?sleep=2")
         time.sleep(0.7)

@@ -6,7 +6,7 @@ import re
 
 import httpx
 import pytest
-from support import ROOT, TESTS, app_command
+from support import ROOT, TESTS
 from support.gpu import at_once, serve
 from support.recordings import HEADER, gpuspan, replay
 
@@ -48,7 +48,7 @@ def test_a_replay_gives_the_same_spans_as_the_live_run(rig, doubles):
 
 def test_a_killed_sidecar_leaves_a_usable_recording(rig):
     path = rig.folder / "run"
-    app = rig.serve(lambda port: app_command("http_app.py", port), "proxy", ["--record", path])
+    app = rig.serve_http(options=["--record", path])
     trace = httpx.get(app.url).headers["x-trace-id"]
     app.wait_until(lambda: trace in gpuspan("replay", path).stdout)
     app.popen.kill()

@@ -155,6 +155,10 @@ impl Job {
         }
     }
 
+    pub fn is_gradio(&self) -> bool {
+        self.call().is_some() || self.hook.name.is_some()
+    }
+
     /// Whether its result comes on a stream, after its own exchange has ended.
     pub fn answers_later(&self) -> bool {
         self.call().is_some_and(|call| match call.answer {

@@ -58,7 +58,7 @@ pub struct View<'a> {
 impl<'a> View<'a> {
     pub fn new(job: &'a Job, mut all: Vec<&'a Work>) -> Self {
         // An app that has Gradio mounted in it sees Gradio's requests as its own too.
-        if job.call().is_some() || job.hook.name.is_some() {
+        if job.is_gradio() {
             all.retain(|work| work.kind != WorkKind::Http);
         }
         let queued = job.request.as_ref().is_some_and(|request| request.expect == Expect::Queued)
@@ -67,13 +67,9 @@ impl<'a> View<'a> {
         Self { job, main, all }
     }
 
-    pub fn is_gradio(&self) -> bool {
-        self.job.call().is_some() || self.job.hook.name.is_some()
-    }
-
     /// As opposed to Gradio's plumbing.
     pub fn is_job(&self) -> bool {
-        self.is_gradio()
+        self.job.is_gradio()
             || match self.job.response() {
                 Some(response) => response.role == Role::Plain,
                 None => self.job.request.as_ref().is_some_and(|request| request.expect != Expect::Plumbing),
@@ -140,7 +136,7 @@ impl<'a> View<'a> {
             None if job.request.is_some() => return None,
             None => None,
             Some(_) if job.answers_later() => self.stream_ending(),
-            Some((at, response)) if response.status == Some(101) && self.is_gradio() => {
+            Some((at, response)) if response.status == Some(101) && self.job.is_gradio() => {
                 self.socket_ending(*at)
             }
             Some((at, response)) => Some(self.exchange_ending(*at, response)),

@@ -8,7 +8,7 @@ import torch
 from transformers import WhisperConfig, WhisperModel
 
 # cuDNN plans its attention anew for each length and thread, which would dominate every timing.
-torch.backends.cuda.enable_cudnn_sdp("cudnn" in sys.argv)
+torch.backends.cuda.enable_cudnn_sdp(False)
 # The shape of whisper-base.
 CONFIG = {
     "d_model": 512,

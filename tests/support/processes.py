@@ -8,7 +8,7 @@ from pathlib import Path
 
 import httpx
 
-from . import GPUSPAN, clean_environment, eventually, free_port, is_listening
+from . import GPUSPAN, app_command, clean_environment, eventually, free_port, is_listening
 from .sink import Sink
 
 
@@ -102,3 +102,7 @@ class Rig(contextlib.ExitStack):
         app.wait_until(lambda: is_listening(port))
         sidecar.app_url = f"http://127.0.0.1:{port}"
         return sidecar
+
+    def serve_http(self, mode="proxy", options=(), **environment):
+        """The plain service behind gpuspan."""
+        return self.serve(lambda port: app_command("http_app.py", port), mode, options, **environment)

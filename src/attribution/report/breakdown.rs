@@ -6,15 +6,11 @@ use crate::attribution::usage::Usage;
 use crate::model::{Attributes, HostUse, Nanos, Span, Window, attr, millis};
 
 /// The parts do not overlap and add up to the span's duration: the host has what is left.
-pub fn add_parts(job: &Job, usage: &Usage, span: &mut Span) {
-    let queue = span
-        .children
-        .iter()
-        .find(|child| child.name == "queue" && child.attributes.get(attr::STAGE).is_none());
+pub fn add_parts(job: &Job, usage: &Usage, queue: Option<Window>, span: &mut Span) {
     let own_kernels: Nanos = usage.periods.list.iter().map(|period| period.busy).sum();
     let parts = [
         (attr::PART_UPLOAD_MS, Window::new(span.window.start, job.submitted_at()).len()),
-        (attr::PART_QUEUE_MS, queue.map_or(0, |queue| queue.window.len())),
+        (attr::PART_QUEUE_MS, queue.map_or(0, Window::len)),
         (attr::PART_GPU_MS, own_kernels + job.gpu.shared_ns.values().sum::<f64>() as Nanos),
         (attr::PART_COPY_MS, usage.only_copying_ns),
         (attr::PART_BLOCKED_MS, usage.only_waiting_ns),

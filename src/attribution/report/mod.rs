@@ -75,11 +75,13 @@ pub fn span(view: &View<'_>, ending: &Ending, sources: &Sources<'_>, routes: &mu
     if let Some(outcome @ (Outcome::Cancelled | Outcome::Abandoned)) = ending.outcome {
         span.marks.push(Mark { name: outcome.as_str(), at: ending.at, attributes: Attributes::default() });
     }
-    if view.is_gradio() {
+    let mut queue = None;
+    if job.is_gradio() {
         describe_gradio(view, sources, &mut span);
-        if let Some(queue) = phases::add(view, ending, &mut span) {
-            contention::add_slot_holders(view, queue, sources, &mut span);
-        }
+        queue = phases::add(view, ending, &mut span);
+    }
+    if let Some(queue) = queue {
+        contention::add_slot_holders(view, queue, sources, &mut span);
     }
     stages::add(view, &usage, sources.probes, &mut span);
     breakdown::add_host_use(view, &mut span.attributes);
@@ -88,7 +90,7 @@ pub fn span(view: &View<'_>, ending: &Ending, sources: &Sources<'_>, routes: &mu
         let estimate = device::add(job, &usage, running, sources, &mut span);
         gpu::add(view, &usage, estimate, sources, &mut span);
         if gpu::has_kernel_records(job, &usage) {
-            breakdown::add_parts(job, &usage, &mut span);
+            breakdown::add_parts(job, &usage, queue, &mut span);
         }
     }
     Some(span)

@@ -72,6 +72,7 @@ def _report_queued(queue: Any, event: Any, refused: bool) -> None:
 def patch_queueing(queueing: Any) -> None:
     init, push, process = queueing.Event.__init__, queueing.Queue.push, queueing.Queue.process_events
     is_version_3 = not inspect.iscoroutinefunction(push)
+    push_signature = inspect.signature(push)
 
     @functools.wraps(init)
     def event_init(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -90,7 +91,7 @@ def patch_queueing(queueing: Any) -> None:
     async def push_body(self: Any, *args: Any, **kwargs: Any) -> Any:
         # A validator runs first, and may be all that runs: the job's name must be known by then.
         with contextlib.suppress(Exception):
-            given = inspect.signature(push).bind(self, *args, **kwargs).arguments
+            given = push_signature.bind(self, *args, **kwargs).arguments
             name = _name(self.blocks, given["body"].fn_index)
             probe.send("queued", member=_member(given["request"], None), name=name, refused=False)
         return await push(self, *args, **kwargs)
