@@ -81,7 +81,8 @@ impl Engine {
             }
             Fact::Device(event) => self.devices.handle(at, *event, |pid| self.probes.is_ours(pid)),
             Fact::Probe { probe, event } => self.probe_event(at, probe, *event),
-            Fact::AppExited => self.app_exited_at = Some(at),
+            Fact::AppExited | Fact::AppEnded(_) => self.app_exited_at = Some(at),
+            Fact::Printed { .. } | Fact::OomKill { .. } => {}
         }
     }
 

@@ -16,6 +16,11 @@ pub enum DeviceEvent {
         index: u32,
         sample: Sample,
     },
+    /// The driver reported an error, which may be any process's.
+    Xid {
+        index: u32,
+        code: u64,
+    },
     /// How long an empty kernel took from its launch to its end.
     Canary {
         uuid: String,

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{DeviceEvent, Digest, Nanos, ProbeEvent, QueueEvent, Request, Response, SpanId};
+use super::{
+    DeviceEvent, Digest, Exit, Failure, Nanos, ProbeEvent, QueueEvent, Request, Response, Source, SpanId,
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
@@ -37,8 +39,19 @@ pub enum Fact {
         probe: u32,
         event: Box<ProbeEvent>,
     },
-    /// The app that `run` started is gone.
+    /// As `AppEnded`, in recordings that do not say how.
     AppExited,
+    /// The app that `run` started is gone. All that it printed has been reported.
+    AppEnded(Exit),
+    /// The app's output or log told of a failure.
+    Printed {
+        source: Source,
+        failure: Box<Failure>,
+    },
+    /// The kernel killed some process for memory: in our cgroup, or else somewhere on the machine.
+    OomKill {
+        in_cgroup: bool,
+    },
 }
 
 /// How a job ended.

@@ -6,6 +6,7 @@
 pub mod attr;
 mod device;
 mod event;
+mod failure;
 mod http;
 mod ids;
 mod probe;
@@ -15,6 +16,7 @@ mod time;
 
 pub use device::*;
 pub use event::*;
+pub use failure::*;
 pub use http::*;
 pub use ids::*;
 pub use probe::*;

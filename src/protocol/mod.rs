@@ -1,6 +1,7 @@
 //! Bytes in, events out. No clock and no I/O: time is an argument.
 
 pub mod exchange;
+pub mod failure;
 pub mod gradio;
 mod json;
 pub mod kernel_name;

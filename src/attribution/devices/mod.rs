@@ -66,6 +66,7 @@ impl Devices {
             DeviceEvent::Sampled { index, sample } => {
                 self.with(Some(index), |device| device.sample(at, sample, is_ours))
             }
+            DeviceEvent::Xid { .. } => {}
             DeviceEvent::Canary { uuid, latency } => self.with(self.index_of(&uuid), |device| {
                 device.quickest_canary =
                     Some(device.quickest_canary.map_or(latency, |quickest| quickest.min(latency)));
