@@ -1,11 +1,13 @@
 """Device readings, through the double of NVML."""
 
+import os
 import socket
 
 import httpx
 import pytest
-from support import eventually
+from support import eventually, free_port
 from support.doubles import IDLE, Nvml
+from support.facts import events, facts
 
 BUSY = {
     "utilization": 60,
@@ -121,6 +123,69 @@ def test_nvml_comes_late_is_lost_and_returns(rig, doubles):
         eventually(lambda outage=outage: app.output.count("available now") == outage)
         assert request(app)["gpu.time.method"] == "estimate"
         assert app.output.count("no GPU readings") == outage
+
+
+def recorded(rig, doubles, nvml):
+    record = rig.folder / "record"
+    proxy = rig.gpuspan("proxy", "--upstream", free_port(), "--record", record, **doubles.environment(nvml))
+    proxy.wait_for("GPU 0")
+    return proxy, record
+
+
+def test_xids_are_heard_beside_a_device_without_events_and_after_an_outage(rig, doubles):
+    eventless = {**IDLE, "eventless": 1}
+    nvml = Nvml(rig.folder, eventless, {**IDLE, "xid": 31})
+    proxy, record = recorded(rig, doubles, nvml)
+    eventually(lambda: facts(record, "xid"))
+    nvml.set(eventless, {**IDLE, "xid": 79}, error=GPU_IS_LOST)
+    proxy.wait_for("no GPU readings")
+    nvml.set(eventless, {**IDLE, "xid": 48})
+    eventually(lambda: len(facts(record, "xid")) >= 3)
+    assert facts(record, "xid") == [{"index": 1, "code": code} for code in (31, 79, 48)]
+
+
+def test_nothing_is_said_of_unsupported_events(rig, doubles):
+    proxy, record = recorded(rig, doubles, Nvml(rig.folder, {**IDLE, "eventless": 1, "xid": 79}))
+    eventually(lambda: len(facts(record, "read")) > 25)
+    assert (facts(record, "xid"), "warning" in proxy.output) == ([], False)
+
+
+def test_holders_are_told_when_they_change(rig, doubles):
+    def holders(count):
+        eventually(lambda: len(facts(record, "holders")) >= count)
+        return [(holder["pid"], holder["bytes"]) for holder in facts(record, "holders")[-1]["processes"]]
+
+    us, unseen = os.getpid(), 5_000_000
+    card = {**IDLE, "total": 8 << 30, "present0": unseen, "present1": us, "held1": 100}
+    card |= {"drawing0": us, "drawn0": 100, "drawing1": unseen + 1, "drawn1": 300}
+    nvml = Nvml(rig.folder, card)
+    proxy, record = recorded(rig, doubles, nvml)
+    assert holders(1) == [(unseen + 1, 300), (us, 100), (unseen, None)]
+    assert [bool(holder["name"]) for holder in facts(record, "holders")[0]["processes"]] == [
+        False,
+        True,
+        False,
+    ]
+    assert facts(record, "found")[0]["memory_total_bytes"] == 8 << 30
+
+    nvml.set({**card, "held1": 400})
+    assert holders(2)[0] == (us, 400)
+    nvml.set({**card, "held1": 500, "memory": 2 << 30})
+    assert holders(3)[0] == (us, 500)
+    reads = len(facts(record, "read"))
+    eventually(lambda: len(facts(record, "read")) > reads + 25)
+    proxy.stop()
+    polls = [(kind, fact) for _, kind, fact in events(record) if kind in ("holders", "read")]
+    grown = [kind == "read" and fact["reading"]["memory_used_bytes"] == 2 << 30 for kind, fact in polls]
+    before = [fact for kind, fact in polls[: grown.index(True)] if kind == "holders"]
+    assert (len(before), before == facts(record, "holders")) == (3, True)
+
+
+def test_only_the_largest_holders_are_kept(rig, doubles):
+    crowd = {f"present{n}": 5_000_000 + n for n in range(70)} | {f"held{n}": n for n in range(70)}
+    _, record = recorded(rig, doubles, Nvml(rig.folder, IDLE | crowd))
+    [told] = eventually(lambda: facts(record, "holders"))
+    assert [holder["bytes"] for holder in told["processes"]] == list(range(69, 5, -1))
 
 
 @pytest.mark.gpu

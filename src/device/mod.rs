@@ -1,13 +1,16 @@
 //! Polls every device on a thread of its own, since a driver call can block.
 
 pub mod canary;
+mod holders;
 mod nvml;
 mod processes;
+mod xid;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use self::holders::Holders;
 use crate::bus::Bus;
 use crate::model::{DeviceEvent, DeviceInfo, Fact, Reading, Sample};
 
@@ -26,6 +29,8 @@ trait Vendor {
     fn read(&mut self, index: u32) -> Result<Reading, String>;
     /// With `in_full` false, processes are not wanted.
     fn sample(&mut self, index: u32, in_full: bool) -> Sample;
+    /// The id and the bytes of each process on the device.
+    fn holders(&mut self, index: u32) -> Option<Vec<(u32, Option<u64>)>>;
 }
 
 /// The thread is never joined: a hung driver must not hold up the exit.
@@ -38,8 +43,9 @@ fn watch(bus: &Bus, has_jobs: &AtomicBool) {
     let mut retry = FIRST_RETRY;
     loop {
         let began = Instant::now();
-        let Err(reason) =
-            nvml::open().and_then(|driver| poll(nvml::Nvidia::new(&driver), bus, has_jobs, &mut said));
+        let Err(reason) = nvml::open().and_then(|driver| {
+            xid::listen_during(&driver, bus, || poll(nvml::Nvidia::new(&driver), bus, has_jobs, &mut said))
+        });
         if !std::mem::replace(&mut said.outage, true) {
             tracing::warn!(
                 "no GPU readings: {reason}. Requests are still served and traced, and gpuspan keeps trying"
@@ -76,6 +82,7 @@ fn poll(
     let devices = vendor.devices()?;
     devices.iter().for_each(|info| bus.send(Fact::Device(Box::new(DeviceEvent::Found(info.clone())))));
     let mut introduced = vec![false; devices.len()];
+    let mut holders: Vec<_> = devices.iter().map(|_| Holders::default()).collect();
     let mut sampled_at: Option<Instant> = None;
     loop {
         let mut failures = Vec::new();
@@ -84,11 +91,19 @@ fn poll(
         if samples {
             sampled_at = Some(Instant::now());
         }
-        for (info, introduced) in devices.iter().zip(&mut introduced) {
+        for ((info, introduced), holders) in devices.iter().zip(&mut introduced).zip(&mut holders) {
             match vendor.read(info.index) {
                 Ok(reading) => {
                     if !std::mem::replace(introduced, true) {
                         introduce(info, &reading, said);
+                    }
+                    if let Some(processes) =
+                        holders.news(reading.memory_used_bytes, || vendor.holders(info.index))
+                    {
+                        bus.send(Fact::Device(Box::new(DeviceEvent::Holders {
+                            index: info.index,
+                            processes,
+                        })));
                     }
                     bus.send(Fact::Device(Box::new(DeviceEvent::Read { index: info.index, reading })));
                     let sample = samples.then(|| vendor.sample(info.index, in_full));

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::SystemTime;
 
 use nvml_wrapper::enum_wrappers::device::{Clock, Sampling, TemperatureSensor};
-use nvml_wrapper::enums::device::SampleValue;
+use nvml_wrapper::enums::device::{SampleValue, UsedGpuMemory};
 use nvml_wrapper::enums::gpm::GpmMetricId;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::gpm::{GpmSample, gpm_metrics_get};
@@ -83,6 +83,19 @@ impl Vendor for Nvidia<'_> {
                 .collect();
         }
         sample
+    }
+
+    fn holders(&mut self, index: u32) -> Option<Vec<(u32, Option<u64>)>> {
+        let device = self.nvml.device_by_index(index).ok()?;
+        let computing = device.running_compute_processes().ok()?;
+        let mut drawing = device.running_graphics_processes().unwrap_or_default();
+        // A process that does both is in both lists, each time with all its memory.
+        drawing.retain(|process| computing.iter().all(|other| other.pid != process.pid));
+        let holders = computing.into_iter().chain(drawing).map(|process| match process.used_gpu_memory {
+            UsedGpuMemory::Used(bytes) => (process.pid, Some(bytes)),
+            UsedGpuMemory::Unavailable => (process.pid, None),
+        });
+        Some(holders.collect())
     }
 
     fn devices(&mut self) -> Result<Vec<DeviceInfo>, String> {

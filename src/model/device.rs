@@ -21,6 +21,12 @@ pub enum DeviceEvent {
         index: u32,
         code: u64,
     },
+    /// The processes on the device, largest first, whenever that list changes. It comes just
+    /// before the `Read` that it belongs to.
+    Holders {
+        index: u32,
+        processes: Vec<Holding>,
+    },
     /// How long an empty kernel took from its launch to its end.
     Canary {
         uuid: String,
@@ -72,6 +78,14 @@ pub struct Process {
     pub pid: u32,
     pub name: Option<String>,
     pub percent: u32,
+}
+
+/// A process's memory on one device.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Holding {
+    pub pid: u32,
+    pub name: Option<String>,
+    pub bytes: Option<u64>,
 }
 
 /// Why clocks were held down. The bits are NVML's; being idle (bit 0) is not a reason.

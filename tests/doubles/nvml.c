@@ -7,7 +7,7 @@
 #include <string.h>
 #include <time.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
+enum { OK = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, XID_EVENT = 8, MAX_DEVICES = 16 };
 
 static int find(const char *wanted, uint64_t *value) {
     FILE *file = fopen(getenv("DOUBLE_NVML"), "r");
@@ -57,7 +57,7 @@ int nvmlDeviceGetTemperature(intptr_t device, int sensor, unsigned *celsius) { r
 int nvmlDeviceGetClockInfo(intptr_t device, int clock, unsigned *mhz) { return narrow(device, "clock", mhz); }
 int nvmlDeviceGetCurrentClocksThrottleReasons(intptr_t device, uint64_t *bits) { return wide(device, "throttle", bits); }
 int nvmlDeviceGetMemoryInfo_v2(intptr_t device, uint64_t *memory) {
-    memory[1] = 24ull << 30;
+    if (wide(device, "total", &memory[1]) != OK) memory[1] = 24ull << 30;
     return wide(device, "memory", &memory[4]);
 }
 
@@ -74,7 +74,7 @@ int nvmlDeviceGetTotalEnergyConsumption(intptr_t device, uint64_t *millijoules) 
     return status;
 }
 
-/* Processes are "busy0", "busy1" and so on, each at 40%, and "present0" and so on. */
+/* Processes are "busy0", "busy1" and so on, each at 40%. */
 static unsigned list(intptr_t device, const char *kind, unsigned *rows, int words_per_row) {
     unsigned count = 0, pid;
     for (char name[32]; sprintf(name, "%s%u", kind, count), narrow(device, name, &pid) == OK; count++)
@@ -86,7 +86,59 @@ int nvmlDeviceGetProcessUtilization(intptr_t device, unsigned *rows, unsigned *c
     for (unsigned row = 0; rows && row < *count; row++) rows[row * 8 + 4] = 40;
     return rows || !*count ? OK : INSUFFICIENT_SIZE;
 }
-int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t device, unsigned *count, unsigned *rows) {
-    *count = list(device, "present", rows, 6);
-    return rows || !*count ? OK : INSUFFICIENT_SIZE;
+
+/* "present0" holds "held0" bytes, and the graphics process "drawing0" holds "drawn0". With no such
+ * line the figure is unavailable. */
+struct process { unsigned pid; uint64_t bytes; unsigned instances[2]; };
+static int holders(intptr_t device, const char *kind, const char *memory, unsigned *count, struct process *rows) {
+    unsigned room = *count, pid;
+    char name[32];
+    for (*count = 0; sprintf(name, "%s%u", kind, *count), narrow(device, name, &pid) == OK; ++*count) {
+        if (*count >= room) continue;
+        rows[*count].pid = pid;
+        sprintf(name, "%s%u", memory, *count);
+        if (wide(device, name, &rows[*count].bytes) != OK) rows[*count].bytes = UINT64_MAX;
+    }
+    int error = health();
+    return error ? error : *count > room ? INSUFFICIENT_SIZE : OK;
+}
+int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t device, unsigned *count, struct process *rows) {
+    return holders(device, "present", "held", count, rows);
+}
+int nvmlDeviceGetGraphicsRunningProcesses_v3(intptr_t device, unsigned *count, struct process *rows) {
+    return holders(device, "drawing", "drawn", count, rows);
+}
+
+/* An event comes each time that "xid" appears or changes, even beside an "error", as when a device
+ * falls off the bus. A device with an "eventless" line has none. A set is a bit for each device. */
+int nvmlEventSetCreate(unsigned **set) {
+    int error = health();
+    if (!error) *set = calloc(1, sizeof **set);
+    return error;
+}
+int nvmlEventSetFree(unsigned *set) { free(set); return OK; }
+int nvmlDeviceRegisterEvents(intptr_t device, uint64_t types, unsigned *set) {
+    uint64_t unused;
+    if (wide(device, "eventless", &unused) == OK) return NOT_SUPPORTED;
+    if (types & XID_EVENT) *set |= 1u << (device - 1);
+    return health();
+}
+int nvmlEventSetWait_v2(unsigned *set, uint64_t *event, unsigned timeout_ms) {
+    static uint64_t told[MAX_DEVICES];
+    for (unsigned waited = 0; waited <= timeout_ms; waited += 20) {
+        int error = health();
+        for (int index = 0; index < MAX_DEVICES; index++) {
+            if (!(*set >> index & 1)) continue;
+            char key[32];
+            uint64_t code, before = told[index];
+            sprintf(key, "%d.xid", index);
+            told[index] = find(key, &code) ? code : 0;
+            if (!told[index] || told[index] == before) continue;
+            event[0] = index + 1, event[1] = XID_EVENT, event[2] = code;
+            return OK;
+        }
+        if (error) return error;
+        nanosleep(&(struct timespec){.tv_nsec = 20000000}, NULL);
+    }
+    return TIMEOUT;
 }

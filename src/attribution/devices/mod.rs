@@ -67,6 +67,7 @@ impl Devices {
                 self.with(Some(index), |device| device.sample(at, sample, is_ours))
             }
             DeviceEvent::Xid { .. } => {}
+            DeviceEvent::Holders { .. } => {}
             DeviceEvent::Canary { uuid, latency } => self.with(self.index_of(&uuid), |device| {
                 device.quickest_canary =
                     Some(device.quickest_canary.map_or(latency, |quickest| quickest.min(latency)));
