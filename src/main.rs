@@ -9,6 +9,7 @@ mod cli;
 mod clock;
 mod device;
 mod export;
+mod host;
 mod instrument;
 mod model;
 mod pipeline;

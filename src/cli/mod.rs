@@ -6,6 +6,7 @@ mod options;
 mod replay;
 mod run;
 mod sidecar;
+mod supervise;
 
 use std::process::ExitCode;
 
@@ -19,11 +20,11 @@ pub fn main() -> ExitCode {
     // `exec` and the keeper leave no thread to write a queued line.
     let _log = log::start(matches!(command, Command::Run { .. } | Command::Proxy(_)));
     let status = match command {
-        Command::Run { sidecar, probe, app } => run::run(&sidecar, &probe, &app.command),
+        Command::Run { sidecar, probe, restart, app } => run::run(&sidecar, &probe, restart, &app.command),
         Command::Proxy(options) => run::proxy(&options),
         Command::Exec { data, probe, app } => run::exec(&data, &probe, &app.command),
         Command::Replay(options) => replay::replay(&options),
-        Command::Keep { sidecar, app } => Ok(keeper::keep(sidecar, &app.command)
+        Command::Keep { sidecar, report, app } => Ok(keeper::keep(sidecar, report, &app.command)
             .unwrap_or_else(|error| run::failed_start(&app.command, &error))),
     };
     ExitCode::from(status.unwrap_or_else(|error| {

@@ -35,6 +35,9 @@ pub enum Command {
         sidecar: SidecarOptions,
         #[command(flatten)]
         probe: ProbeOptions,
+        /// Start the app again when it dies, after a pause that grows from 1 s to 30 s
+        #[arg(long, env = "GPUSPAN_RESTART", value_parser = clap::builder::BoolishValueParser::new())]
+        restart: bool,
         #[command(flatten)]
         app: App,
     },
@@ -54,6 +57,7 @@ pub enum Command {
     #[command(name = keeper::SUBCOMMAND, hide = true)]
     Keep {
         sidecar: i32,
+        report: i32,
         #[command(flatten)]
         app: App,
     },
@@ -80,6 +84,9 @@ pub struct SidecarOptions {
     /// Write every event to this new file, for `replay`. It holds no payloads
     #[arg(long, env = "GPUSPAN_RECORD", value_name = "FILE")]
     pub record: Option<PathBuf>,
+    /// Watch this log of the app's for failures. Repeat it for several
+    #[arg(long = "log-file", env = "GPUSPAN_LOG_FILE", value_name = "FILE")]
+    pub log_files: Vec<PathBuf>,
     /// What an hour of one GPU costs, in any currency, for gpu.cost
     #[arg(long, env = "GPUSPAN_PRICE_PER_HOUR", value_name = "PRICE", value_parser = price)]
     pub price_per_hour: Option<f64>,

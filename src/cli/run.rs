@@ -2,33 +2,29 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use rustix::process::Pid;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::address;
 use super::options::{DataOptions, ProbeOptions, SidecarOptions};
-use super::sidecar::{self, Sidecar, in_data_dir};
+use super::sidecar::{self, Sidecar, drain, in_data_dir};
+use super::supervise::Supervisor;
 use crate::instrument::environment::Instrumentation;
-use crate::instrument::{assets, keeper, listener};
-use crate::model::Fact;
-use crate::proxy::{Proxy, Target};
+use crate::instrument::keeper::Keeper;
+use crate::instrument::{assets, listener};
+use crate::proxy::Target;
 
 /// Where `exec` and `proxy` meet.
 const SHARED_SOCKET: &str = "probe.sock";
-/// Under Kubernetes' 30 s, with time left to flush.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(25);
-/// For the probe to send the last request's kernels.
-const LAST_RECORDS: Duration = Duration::from_millis(250);
 /// For the app's last answers to reach their clients.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
-pub fn run(options: &SidecarOptions, probe: &ProbeOptions, app: &[OsString]) -> Result<u8> {
-    let signals = keeper::catch_signals()?;
+pub fn run(options: &SidecarOptions, probe: &ProbeOptions, restarts: bool, app: &[OsString]) -> Result<u8> {
+    let mut supervisor = Supervisor::new()?;
     let runtime = sidecar::runtime()?;
     let (data_dir, assets) =
         in_data_dir(&options.data, |folder| Ok((folder.to_owned(), assets::unpack(folder)?)))?;
@@ -59,7 +55,7 @@ pub fn run(options: &SidecarOptions, probe: &ProbeOptions, app: &[OsString]) -> 
         anyhow::anyhow!("cannot create the socket {socket:?}: {error}. Choose a local --data-dir")
     })?;
 
-    let mut command = keeper::command(app);
+    let mut keeper = Keeper::new(app, sidecar::raise_file_limit())?;
     Instrumentation {
         assets: &assets,
         socket: socket.path(),
@@ -67,34 +63,15 @@ pub fn run(options: &SidecarOptions, probe: &ProbeOptions, app: &[OsString]) -> 
         stages: &probe.stages,
         move_port,
     }
-    .apply(&mut command);
-    // The keeper watches the thread that starts it, so that must be this one.
-    let mut child = command.spawn()?;
-    sidecar::raise_file_limit();
-    let pid = Pid::from_child(&child);
-    let (proxy, runtime) = (sidecar.proxy.clone(), sidecar.runtime.handle().clone());
-    let mut is_stopping = false;
-    // The app would cut its requests off, so it is told to stop only once they have ended.
-    let pass_on = move |signal| match signal == SIGTERM && !std::mem::replace(&mut is_stopping, true) {
-        true => {
-            let proxy = proxy.clone();
-            runtime.spawn(async move {
-                drain(&proxy).await;
-                tokio::time::sleep(LAST_RECORDS).await;
-                keeper::send(pid, SIGTERM);
-            });
-        }
-        false => keeper::send(pid, signal),
-    };
-    std::thread::Builder::new()
-        .name("signals".into())
-        .spawn(move || keeper::for_each_signal(signals, pass_on))?;
-    let status = child.wait()?;
+    .apply(&mut keeper.command);
+    let status = supervisor.run(&sidecar, &mut keeper, restarts);
 
-    sidecar.bus.send(Fact::AppExited);
     let _ = sidecar.runtime.block_on(async { tokio::time::timeout(LAST_WORDS, sidecar.proxy.drain()).await });
     sidecar.shut_down();
-    Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+    supervisor.deliver_output();
+    status.map_err(|error| {
+        anyhow::anyhow!("cannot start the app: {error}. Check the limits on memory, processes and open files")
+    })
 }
 
 pub fn proxy(options: &SidecarOptions) -> Result<u8> {
@@ -128,12 +105,6 @@ pub fn proxy(options: &SidecarOptions) -> Result<u8> {
     sidecar.shut_down();
     drop(socket);
     Ok(0)
-}
-
-async fn drain(proxy: &Proxy) {
-    if tokio::time::timeout(DRAIN_PATIENCE, proxy.drain()).await.is_err() {
-        tracing::warn!("requests are still open after 25 s, and are cut off");
-    }
 }
 
 /// Returns only if the app cannot be started.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Runtime;
 
@@ -16,6 +17,8 @@ use crate::device;
 use crate::export::otlp::Otlp;
 use crate::export::recording;
 use crate::export::spans::Sampler;
+use crate::host::log_file::LogFiles;
+use crate::host::oom::OomKills;
 use crate::instrument::assets::private_folder;
 use crate::model::Fact;
 use crate::pipeline::Pipeline;
@@ -26,6 +29,8 @@ const DEFAULT_ADMIN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOC
 const BACKLOG: u32 = 4096;
 /// GPU hosts have a hundred cores, and the app needs them more.
 const MAX_THREADS: usize = 4;
+/// Under Kubernetes' 30 s, with time left to flush.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(25);
 
 pub fn runtime() -> io::Result<Runtime> {
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
@@ -42,6 +47,8 @@ pub struct Sidecar {
     pub bus: Bus,
     pub salt: Salt,
     pub address: SocketAddr,
+    pub log_files: LogFiles,
+    pub oom_kills: Arc<OomKills>,
     pipeline: Pipeline,
 }
 
@@ -63,6 +70,8 @@ impl Sidecar {
         });
         let (bus, inbox) = bus::channel();
         let pipeline = Pipeline::start(inbox, otlp, recorder.transpose()?)?;
+        let log_files = LogFiles::follow(&options.log_files, &bus)?;
+        let oom_kills = OomKills::watch(bus.clone())?;
 
         let address = listener.local_addr()?;
         tracing::info!("listening on http://{address}, in front of http://{}", target.authority());
@@ -79,12 +88,18 @@ impl Sidecar {
         let keeps = Box::new(move |context: &_| sampler.keeps(context));
         let proxy = Proxy::new(target, salt, bus.clone(), keeps, pipeline.hook_is_present.clone());
         runtime.spawn(proxy.clone().serve(listener));
-        Ok(Self { runtime, proxy, bus, salt, address, pipeline })
+        Ok(Self { runtime, proxy, bus, salt, address, log_files, oom_kills, pipeline })
     }
 
     pub fn shut_down(self) {
         self.pipeline.shut_down();
         self.runtime.shutdown_timeout(Duration::from_millis(100));
+    }
+}
+
+pub async fn drain(proxy: &Proxy) {
+    if tokio::time::timeout(DRAIN_PATIENCE, proxy.drain()).await.is_err() {
+        tracing::warn!("requests are still open after 25 s, and are cut off");
     }
 }
 
@@ -130,9 +145,9 @@ pub fn in_data_dir<T>(options: &DataOptions, prepare: impl Fn(&Path) -> io::Resu
     state.and_then(|state| attempt(&state.join("gpuspan")).ok()).map_or_else(|| attempt(&temporary), Ok)
 }
 
-/// Each open stream takes two descriptors. Call this after the app has inherited its own limit.
-pub fn raise_file_limit() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+/// Each open stream takes two descriptors. Returns the limit as it was.
+pub fn raise_file_limit() -> Rlimit {
+    let original = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: original.maximum, ..original });
+    original
 }

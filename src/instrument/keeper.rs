@@ -7,11 +7,14 @@
 use std::collections::HashMap;
 use std::ffi::{CStr, OsString, c_int};
 use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::pipe::{PipeFlags, pipe_with};
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
@@ -27,18 +30,47 @@ const GRACE: Duration = Duration::from_secs(2);
 
 pub type Signals = SignalsInfo<WithRawSiginfo>;
 
-/// A command that runs `app` under a keeper.
-pub fn command(app: &[OsString]) -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command
-        .arg0(NAME.to_string_lossy().as_ref())
-        .args([SUBCOMMAND, &std::process::id().to_string(), "--"])
-        .args(app);
-    command
+/// The sidecar's means of running the app under a keeper, any number of times.
+pub struct Keeper {
+    /// The app inherits its environment.
+    pub command: Command,
+    /// Gets a byte if the app cannot be started. The status would not tell: an app may exit with any.
+    reports: OwnedFd,
 }
 
-/// Catches the signals that are passed on. One that is ignored, as under `nohup`, stays
-/// ignored, and the app inherits that.
+impl Keeper {
+    pub fn new(app: &[OsString], file_limit: Rlimit) -> io::Result<Self> {
+        let (reports, report) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .arg0(NAME.to_string_lossy().as_ref())
+            .args([SUBCOMMAND, &std::process::id().to_string(), &report.as_raw_fd().to_string(), "--"])
+            .args(app);
+        let prepare = move || {
+            fcntl_setfd(&report, FdFlags::empty())?;
+            Ok(process::setrlimit(Resource::Nofile, file_limit)?)
+        };
+        // SAFETY: the closure makes two system calls and allocates nothing.
+        unsafe { command.pre_exec(prepare) };
+        Ok(Self { command, reports })
+    }
+
+    /// The keeper ends the app when the calling thread ends.
+    pub fn start(&mut self, stdout: OwnedFd, stderr: OwnedFd) -> io::Result<Child> {
+        let child = self.command.stdout(stdout).stderr(stderr).spawn();
+        // Our copies would keep the channels open.
+        self.command.stdout(Stdio::null()).stderr(Stdio::null());
+        child
+    }
+
+    /// Ask once the keeper has exited.
+    pub fn could_not_start(&self) -> bool {
+        rustix::io::read(&self.reports, &mut [0]) == Ok(1)
+    }
+}
+
+/// Catches SIGCHLD and the signals that are passed on. One of those that is ignored, as under
+/// `nohup`, stays ignored, and the app inherits that.
 pub fn catch_signals() -> io::Result<Signals> {
     let is_ignored = |signal| {
         // SAFETY: zeroes are a valid `sigaction`, and with no new action the call only reads.
@@ -51,18 +83,9 @@ pub fn catch_signals() -> io::Result<Signals> {
     Signals::new(
         [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2]
             .into_iter()
-            .filter(|signal| !is_ignored(*signal)),
+            .filter(|signal| !is_ignored(*signal))
+            .chain([SIGCHLD]),
     )
-}
-
-/// The sidecar's part. The terminal's Ctrl-C has reached the app already, and a second one
-/// would cut its clean-up short.
-pub fn for_each_signal(mut signals: Signals, mut pass_on: impl FnMut(c_int)) {
-    for info in signals.forever() {
-        if !(info.si_code == libc::SI_KERNEL && matches!(info.si_signo, SIGINT | SIGQUIT)) {
-            pass_on(info.si_signo);
-        }
-    }
 }
 
 pub fn send(pid: Pid, signal: c_int) {
@@ -72,9 +95,11 @@ pub fn send(pid: Pid, signal: c_int) {
 }
 
 /// Runs the app and returns its exit status; for a death by signal, 128 plus its number.
-pub fn keep(sidecar: i32, app: &[OsString]) -> io::Result<u8> {
+pub fn keep(sidecar: i32, report: RawFd, app: &[OsString]) -> io::Result<u8> {
+    // SAFETY: `Keeper` left this descriptor open for us, and nothing here closes it.
+    let report = unsafe { BorrowedFd::borrow_raw(report) };
+    fcntl_setfd(report, FdFlags::CLOEXEC)?;
     let mut signals = catch_signals()?;
-    signals.add_signal(SIGCHLD)?;
     process::set_child_subreaper(Some(process::getpid()))?;
     process::set_parent_process_death_signal(Some(Signal::CHILD))?;
     let _ = rustix::thread::set_name(NAME);
@@ -83,7 +108,9 @@ pub fn keep(sidecar: i32, app: &[OsString]) -> io::Result<u8> {
     command.args(&app[1..]);
     // SAFETY: the closure makes one system call and allocates nothing.
     unsafe { command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)) };
-    let app_pid = Pid::from_child(&command.spawn()?);
+    let app_pid = Pid::from_child(&command.spawn().inspect_err(|_| {
+        let _ = rustix::io::write(report, &[0]);
+    })?);
 
     let mut status = None;
     // A signal that reaches the keeper from elsewhere went to the whole group, the app included.
