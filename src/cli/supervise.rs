@@ -75,7 +75,10 @@ impl Supervisor {
     /// Waits for our reader to take the app's last output, as the app itself would have.
     pub fn deliver_output(mut self) {
         let (mut written, mut moved_at) = (self.delivery.written_bytes(), Instant::now());
-        while !self.delivery.is_done() && !(self.is_told_to_stop() && moved_at.elapsed() > STALLED_READER) {
+        while !self.delivery.is_done() {
+            if self.is_told_to_stop() && moved_at.elapsed() > STALLED_READER {
+                return;
+            }
             std::thread::sleep(IDLE_POLL);
             let before = std::mem::replace(&mut written, self.delivery.written_bytes());
             moved_at = if written == before { moved_at } else { Instant::now() };
