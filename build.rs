@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const DEPENDENCIES: [&str; 4] = ["cudarc", "libc", "postcard", "serde"];
+const DEPENDENCIES: [&str; 5] = ["cudarc", "libc", "postcard", "rustc-hash", "serde"];
 
 fn main() {
     for path in ["src/instrument/probe", "src/instrument/wire.rs", "src/gpu_events.rs", "Cargo.lock"] {

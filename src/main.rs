@@ -15,6 +15,7 @@ mod model;
 mod pipeline;
 mod protocol;
 mod proxy;
+mod store;
 
 fn main() -> std::process::ExitCode {
     cli::main()

@@ -11,7 +11,8 @@ use crate::bus::Inbox;
 use crate::clock;
 use crate::export::otlp::Otlp;
 use crate::export::{line, recording};
-use crate::model::{Event, Fact, ProbeEvent, Record};
+use crate::model::{Event, Fact, Output, ProbeEvent, printable};
+use crate::store::{self, Entry};
 
 const TICK: Duration = Duration::from_millis(50);
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
@@ -19,6 +20,7 @@ const LOSS_REPORTS: Duration = Duration::from_secs(30);
 /// With the flush below, a shutdown takes under 5 s.
 const SETTLE_PATIENCE: Duration = Duration::from_millis(1500);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const STORE_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Pipeline {
     pub hook_is_present: Arc<AtomicBool>,
@@ -30,13 +32,13 @@ pub struct Pipeline {
 impl Pipeline {
     pub fn start(
         inbox: Inbox,
-        otlp: Option<Otlp>,
+        outlets: Outlets,
         recorder: Option<recording::Writer>,
     ) -> std::io::Result<Self> {
         let [hook_is_present, has_jobs, stop]: [Arc<AtomicBool>; 3] = Default::default();
         let worker = Worker {
             engine: Engine::default(),
-            otlp,
+            outlets,
             recorder,
             hook_is_present: hook_is_present.clone(),
             has_jobs: has_jobs.clone(),
@@ -61,20 +63,21 @@ struct Losses {
     events: u64,
     probe_records: u64,
     spans: u64,
+    history: u64,
 }
 
 impl Losses {
     fn report(self) {
-        let Self { events, probe_records, spans } = self;
+        let Self { events, probe_records, spans, history } = self;
         tracing::warn!(
-            "lost so far: {spans} spans in export, {probe_records} records in the probe, {events} events in the sidecar"
+            "lost so far: {spans} spans in export, {probe_records} records in the probe, {events} events in the sidecar, {history} rows of history"
         );
     }
 }
 
 struct Worker {
     engine: Engine,
-    otlp: Option<Otlp>,
+    outlets: Outlets,
     recorder: Option<recording::Writer>,
     hook_is_present: Arc<AtomicBool>,
     has_jobs: Arc<AtomicBool>,
@@ -93,8 +96,9 @@ impl Worker {
             tidied_at = Instant::now();
             self.handle(clock::anchor());
             self.record(recording::Writer::flush);
-            self.losses.events += inbox.take_lost();
-            self.losses.spans = self.otlp.as_ref().map_or(0, Otlp::lost);
+            self.losses.events += inbox.take_lost() + self.engine.take_lost();
+            self.losses.spans = self.outlets.otlp.as_ref().map_or(0, Otlp::lost);
+            self.losses.history = self.outlets.history.as_ref().map_or(0, store::Writer::lost);
             if self.losses != reported.1 && reported.0.is_none_or(|at| at.elapsed() > LOSS_REPORTS) {
                 self.losses.report();
                 reported = (Some(Instant::now()), self.losses);
@@ -106,13 +110,15 @@ impl Worker {
         while self.engine.is_settling() && stopped_at.elapsed() < SETTLE_PATIENCE {
             self.tick(inbox);
         }
-        self.engine.finish(&mut |record| deliver(&mut self.otlp, &record));
+        self.engine.finish(&mut |output| self.outlets.deliver(output));
         line::background(self.engine.background()).inspect(|line| tracing::info!("{line}"));
         if let Some(Err(error)) = self.recorder.take().map(recording::Writer::finish) {
             tracing::warn!("the recording lacks its end: {error}");
         }
-        self.losses.events += inbox.take_lost();
-        self.losses.spans = self.otlp.take().map_or(0, |otlp| otlp.shut_down(FLUSH_PATIENCE));
+        self.losses.events += inbox.take_lost() + self.engine.take_lost();
+        self.losses.history =
+            self.outlets.history.take().map_or(0, |history| history.shut_down(STORE_PATIENCE));
+        self.losses.spans = self.outlets.otlp.take().map_or(0, |otlp| otlp.shut_down(FLUSH_PATIENCE));
         if self.losses != reported.1 {
             self.losses.report();
         }
@@ -141,8 +147,8 @@ impl Worker {
                 _ => {}
             }
         }
-        let Self { engine, otlp, .. } = self;
-        if catch_unwind(AssertUnwindSafe(|| engine.handle(event, &mut |record| deliver(otlp, &record))))
+        let Self { engine, outlets, .. } = self;
+        if catch_unwind(AssertUnwindSafe(|| engine.handle(event, &mut |output| outlets.deliver(output))))
             .is_err()
         {
             tracing::error!(
@@ -160,8 +166,28 @@ impl Worker {
     }
 }
 
-fn deliver(otlp: &mut Option<Otlp>, record: &Record) {
-    if otlp.as_mut().is_none_or(|otlp| otlp.send(record)) {
-        tracing::info!("{}", line::text(record));
+/// Where what attribution gives out goes.
+pub struct Outlets {
+    pub otlp: Option<Otlp>,
+    pub history: Option<store::Writer>,
+}
+
+impl Outlets {
+    fn deliver(&mut self, output: Output) {
+        match output {
+            Output::Job(record) => {
+                if self.otlp.as_mut().is_none_or(|otlp| otlp.send(&record)) {
+                    tracing::info!("{}", line::text(&record));
+                }
+            }
+            Output::Incident(incident) => {
+                incident.news.iter().for_each(|line| tracing::info!("{line}"));
+                if let Some(otlp) = self.otlp.as_mut().filter(|_| incident.is_due_for_export) {
+                    otlp.send(&incident.record);
+                }
+                self.history.as_ref().inspect(|history| history.send(Entry::Incident(incident)));
+            }
+            Output::Warning(text) => tracing::warn!("{}", printable(&text)),
+        }
     }
 }

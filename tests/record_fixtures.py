@@ -1,10 +1,13 @@
-"""Records four users on a real GPU, for `fixtures/recordings`. Usage: record_fixtures.py FOLDER"""
+"""Records four users, and each cause of running out of memory, on a real GPU.
+
+They are for `fixtures/recordings`. Usage: record_fixtures.py FOLDER [NAME...]
+"""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from support import app_command
+from support import app_command, shortages
 from support.gradio import Session
 from support.processes import Rig
 
@@ -29,6 +32,16 @@ def record(path, app, orders):
             print(sidecar.sink.take(trace=trace))
 
 
+def record_shortage(path, cause):
+    with Rig() as rig:
+        app = shortages.serve(rig, None, "real", options=["--record", path])
+        shortages.exported_incident(app, shortages.provoke(app, cause)[0])
+
+
 if __name__ == "__main__":
-    for name, (app, orders) in RUNS.items():
-        record(Path(sys.argv[1], f"{name}.jsonl.gz").resolve(), app, orders)
+    folder = Path(sys.argv[1]).resolve()
+    for name in sys.argv[2:] or [*RUNS, *shortages.CULPRITS]:
+        if name in RUNS:
+            record(folder / f"{name}.jsonl.gz", *RUNS[name])
+        else:
+            record_shortage(folder / f"oom-{name}.jsonl.gz", name)

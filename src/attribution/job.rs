@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use super::devices::DeviceUsage;
+use super::memory::WorkMemory;
 use super::probes::Coverage;
 use super::timeline::Wait;
 use super::uploads::Uploaded;
 use super::usage::DeviceId;
 use crate::model::{
-    Answer, Call, Digest, Function, HostUse, Nanos, Outcome, Phase, Request, Response, Role, SECOND,
-    SpanContext, SpanId, Tag, TraceId, Verdict, Window, WorkKind,
+    Answer, Call, Digest, Failure, Function, HostUse, InputSize, Nanos, Outcome, Phase, Request, Response,
+    Role, SECOND, SpanContext, SpanId, Tag, TraceId, Verdict, Window, WorkKind,
 };
 
 /// How long the app is taken to work on a WebSocket after bytes have passed.
@@ -31,6 +32,11 @@ pub struct Job {
     pub uploads: Option<Uploaded>,
     pub gpu: GpuState,
     pub devices: BTreeMap<u32, DeviceUsage>,
+    /// When the app ended, if it did while this was open.
+    pub app_exited_at: Option<Nanos>,
+    /// Whether the incidents have been told of its answer's error, and of its crash.
+    pub is_answer_told: bool,
+    pub is_death_told: bool,
 }
 
 /// What the streams and the cancel route said.
@@ -86,6 +92,8 @@ pub struct Work {
     pub stages: BTreeMap<Tag, Stage>,
     /// By CUDA events, under the work's own tag and under each stage's.
     pub events_ns: BTreeMap<Tag, Nanos>,
+    pub memory: WorkMemory,
+    pub input: InputSize,
 }
 
 pub struct Stage {
@@ -141,6 +149,9 @@ impl Job {
             uploads: None,
             gpu: GpuState::default(),
             devices: BTreeMap::new(),
+            app_exited_at: None,
+            is_answer_told: false,
+            is_death_told: false,
         }
     }
 
@@ -153,6 +164,18 @@ impl Job {
             Role::Gradio(call) => Some(call),
             _ => None,
         }
+    }
+
+    pub fn verdict(&self) -> Option<Verdict> {
+        match self.call()?.answer {
+            Answer::Result(verdict) => Some(verdict),
+            _ => self.queue.finished.map(|(_, verdict)| verdict),
+        }
+    }
+
+    /// What its client was told of.
+    pub fn told_failure(&self) -> Option<Failure> {
+        self.verdict().and_then(|verdict| verdict.failure).or(self.response()?.failure)
     }
 
     pub fn is_gradio(&self) -> bool {

@@ -129,8 +129,30 @@ impl<'a> View<'a> {
         self.all.iter().any(|work| work.ended.is_none())
     }
 
+    /// As opposed to a job that never reached the app.
+    pub fn has_failed_in_app(&self, ending: &Ending) -> bool {
+        ending.outcome.is_some_and(Outcome::is_failure)
+            && self.is_job()
+            && self.job.response().is_none_or(|response| response.end != End::Unreachable)
+    }
+
     /// `None` while the job goes on.
     pub fn ending(&self) -> Option<Ending> {
+        let Some(exited_at) = self.job.app_exited_at else { return self.own_ending() };
+        Some(match self.own_ending() {
+            Some(ending)
+                if ending.error_type.as_deref() == Some("upstream_reset")
+                    && ending.at + 3 * SECOND > exited_at =>
+            {
+                Ending { outcome: Some(Outcome::Crashed), error_type: None, ..ending }
+            }
+            Some(ending) if ending.outcome.is_some() && ending.final_at <= exited_at + 3 * SECOND => ending,
+            // The app took with it the jobs that were still waiting for it.
+            _ => Ending::crash(exited_at),
+        })
+    }
+
+    fn own_ending(&self) -> Option<Ending> {
         let job = self.job;
         let wire = match &job.closed {
             None if job.request.is_some() => return None,

@@ -1,13 +1,16 @@
-//! Events in, finished jobs out. No clock and no I/O, so a recording replays exactly.
+//! Events in, finished jobs and incidents out. No clock and no I/O, so a recording replays exactly.
 //!
 //! A job is emitted once: when it has ended and every live source has reported past its end,
 //! or, marked incomplete, when a limit is reached.
 
 mod charge;
 mod devices;
+mod evidence;
+mod incidents;
 mod job;
 mod jobs;
 mod lifecycle;
+mod memory;
 mod probes;
 mod report;
 mod routes;
@@ -19,19 +22,22 @@ mod timeline;
 mod uploads;
 mod usage;
 
-use std::collections::HashMap;
-
 use self::devices::Devices;
+use self::evidence::OpenJobs;
+pub use self::incidents::explain_message;
+use self::incidents::{Incidents, NEARBY};
 use self::job::{JobRef, WorkEnd};
 use self::jobs::Jobs;
 use self::lifecycle::{Ending, View};
+use self::memory::Accounts;
 use self::probes::Probes;
+use self::report::FunctionNames;
 use self::routes::Routes;
 use self::slots::Slots;
 use self::timeline::{Item, Kind, Timeline};
 use crate::model::{
-    Activity, Digest, Event, Expect, Fact, Function, MILLISECOND, Nanos, Outcome, ProbeEvent, Record, SECOND,
-    SpanId, Window, work_of,
+    Activity, DeviceEvent, End, Event, Expect, Fact, Function, MILLISECOND, Nanos, Output, ProbeEvent,
+    Record, SECOND, Source, SpanId, Window, work_of,
 };
 
 /// Beyond this many open jobs and exchanges, the oldest are emitted as they are.
@@ -54,16 +60,19 @@ pub struct Engine {
     routes: Routes,
     slots: Slots,
     price_per_hour: Option<f64>,
-    functions: HashMap<(Digest, u32), Option<String>>,
+    functions: FunctionNames,
     unix_offset: i64,
-    app_exited_at: Option<Nanos>,
+    accounts: Accounts,
+    incidents: Incidents,
+    /// Whether the app has answered since it last started.
+    has_served: bool,
     /// Untagged GPU time while no job ran.
     background_ns: f64,
     now: Nanos,
 }
 
 impl Engine {
-    pub fn handle(&mut self, Event { at, fact }: Event, emit: &mut impl FnMut(Record)) {
+    pub fn handle(&mut self, Event { at, fact }: Event, emit: &mut impl FnMut(Output)) {
         self.now = self.now.max(at);
         match fact {
             Fact::Clock { unix_ns } => self.unix_offset = (unix_ns as i64).wrapping_sub(at as i64),
@@ -71,7 +80,10 @@ impl Engine {
             Fact::Opened(request) => self.jobs.opened(at, request),
             Fact::Traffic(id) => drop(self.jobs.open.entry(id).and_modify(|job| job.saw_traffic(at))),
             Fact::Price(price) => self.price_per_hour = Some(price),
-            Fact::Closed(response) => self.jobs.closed(at, response),
+            Fact::Closed(response) => {
+                self.has_served |= response.end != End::Unreachable;
+                self.jobs.closed(at, response);
+            }
             Fact::Queue(event) => self.jobs.queue_event(at, event),
             Fact::Functions { app, names } => {
                 if self.functions.len() + names.len() > MAX_FUNCTION_NAMES {
@@ -79,10 +91,18 @@ impl Engine {
                 }
                 self.functions.extend(names.into_iter().map(|(index, name)| ((app, index), name)));
             }
-            Fact::Device(event) => self.devices.handle(at, *event, |pid| self.probes.is_ours(pid)),
+            Fact::Device(event) => {
+                self.accounts.device_event(at, &event);
+                if let DeviceEvent::Xid { code, .. } = *event {
+                    self.xid(at, code);
+                }
+                self.devices.handle(at, *event, |pid| self.probes.is_ours(pid));
+            }
             Fact::Probe { probe, event } => self.probe_event(at, probe, *event),
-            Fact::AppExited | Fact::AppEnded(_) => self.app_exited_at = Some(at),
-            Fact::Printed { .. } | Fact::OomKill { .. } => {}
+            Fact::AppExited => self.app_ended(at, None),
+            Fact::AppEnded(exit) => self.app_ended(at, Some(exit)),
+            Fact::Printed { source, failure } => self.hear_of(at, source, *failure, None),
+            Fact::OomKill { in_cgroup } => self.incidents.oom_kill(at, in_cgroup),
         }
     }
 
@@ -108,15 +128,24 @@ impl Engine {
     }
 
     /// Emits every job that is left, with what is known of it.
-    pub fn finish(&mut self, emit: &mut impl FnMut(Record)) {
+    pub fn finish(&mut self, emit: &mut impl FnMut(Output)) {
         self.charge_until(self.now);
+        self.review_jobs(self.now, true);
         let ids: Vec<_> = self.jobs.open.keys().copied().collect();
         self.emit(ids, emit);
+        self.incidents.take_news(self.now, true, self.unix_offset, |incident| {
+            emit(Output::Incident(Box::new(incident)))
+        });
+    }
+
+    /// Evidence of failures that there was no room for.
+    pub fn take_lost(&mut self) -> u64 {
+        std::mem::take(&mut self.incidents.lost)
     }
 
     /// Starts afresh after a fault, keeping what is known of the devices and the probes.
     pub fn abandon_jobs(&mut self) {
-        (self.jobs, self.timeline) = Default::default();
+        (self.jobs, self.timeline, self.incidents) = Default::default();
     }
 
     fn probe_event(&mut self, at: Nanos, probe: u32, event: ProbeEvent) {
@@ -125,6 +154,7 @@ impl Engine {
             ProbeEvent::Disconnected => {
                 self.probes.disconnect(probe, at);
                 self.jobs.probe_left(at, probe);
+                self.accounts.probe_left(at, probe);
             }
             ProbeEvent::Tracing(tracing) => self.probes.set_tracing(probe, at, tracing),
             ProbeEvent::Watermark { until } => self.probes.set_watermark(probe, at, until),
@@ -136,8 +166,16 @@ impl Engine {
                 self.jobs.queued(at, member, name, ticket, refused)
             }
             ProbeEvent::Began { tag, name, kind, members } => {
-                self.jobs.began(at, probe, tag, &name, kind, members)
+                self.jobs.began(at, probe, tag, &name, kind, members);
+                self.jobs.works.entry(tag).and_modify(|work| self.accounts.began(work));
             }
+            ProbeEvent::Input { tag, size } => self.jobs.input(tag, size),
+            ProbeEvent::Memory(memory) => {
+                self.accounts.report(at, probe, self.probes.pid(probe), &memory, &mut self.jobs.works)
+            }
+            ProbeEvent::Shortage(shortage) => self.shortage(at, probe, &shortage),
+            ProbeEvent::Recovered { tag } => self.recovered(tag),
+            ProbeEvent::Raised { tag, failure } => self.hear_of(at, Source::Exception, failure, Some(tag)),
             ProbeEvent::Phase { tag, phase, window } => self.jobs.phase(tag, phase, window),
             ProbeEvent::Stage { tag, parent, name, window } => self.jobs.stage(tag, parent, name, window),
             ProbeEvent::Ended { tag, outcome, error_type, route, host } => {
@@ -161,21 +199,39 @@ impl Engine {
         }
     }
 
-    fn tick(&mut self, now: Nanos, emit: &mut impl FnMut(Record)) {
+    fn tick(&mut self, now: Nanos, emit: &mut impl FnMut(Output)) {
         let reported = if self.timeline.is_full() { now } else { self.probes.watermark(now) };
         self.charge_until(reported.saturating_sub(REORDERING));
         let settled = self.timeline.swept_until().min(self.devices.settled_until(now));
-        let open = || self.jobs.open.iter();
-        let mut due: Vec<_> = open()
-            .filter(|(_, job)| self.is_ready(&self.jobs.view(job), settled, now))
-            .map(|(id, _)| *id)
-            .collect();
+        let mut due = self.review_jobs(now, false);
+        due.retain(|id| self.is_ready(&self.jobs.view(&self.jobs.open[id]), settled, now));
         if self.jobs.open.len() - due.len() > MAX_OPEN_JOBS {
-            let mut by_age: Vec<_> = open().map(|(id, job)| (job.opened_at, *id)).collect();
+            let mut by_age: Vec<_> = self.jobs.open.iter().map(|(id, job)| (job.opened_at, *id)).collect();
             by_age.sort_unstable();
             due.extend(by_age.iter().take(by_age.len() - MAX_OPEN_JOBS).map(|(_, id)| id));
         }
         self.emit(due, emit);
+        self.incidents
+            .take_news(now, false, self.unix_offset, |incident| emit(Output::Incident(Box::new(incident))));
+    }
+
+    /// Lets the incidents learn from the jobs that have failed. Returns all that have ended.
+    fn review_jobs(&mut self, now: Nanos, is_last: bool) -> Vec<SpanId> {
+        let (mut ended, mut failed) = (Vec::new(), Vec::new());
+        for (id, job) in &self.jobs.open {
+            let view = self.jobs.view(job);
+            let Some(ending) = view.ending() else { continue };
+            ended.push(*id);
+            failed.extend(view.has_failed_in_app(&ending).then_some((*id, ending)));
+        }
+        failed.iter().for_each(|(id, ending)| self.examine_failure(*id, ending));
+        self.incidents.advance(now, is_last, &OpenJobs { jobs: &self.jobs, functions: &self.functions });
+        for (id, ending) in failed {
+            if (is_last || ending.at + NEARBY <= now) && !self.incidents.is_pending(id) {
+                self.suspect_full_card(id, &ending);
+            }
+        }
+        ended
     }
 
     fn is_ready(&self, view: &View<'_>, settled: Nanos, now: Nanos) -> bool {
@@ -191,18 +247,22 @@ impl Engine {
         let work_ends = view.all.iter().filter_map(|work| work.ended.as_ref()).map(|end| end.at);
         let kernel_ends =
             view.all.iter().filter_map(|work| self.timeline.usage(work.tag)).map(|usage| usage.last_end);
+        // The app's output may yet say why it failed.
+        let awaits_reason = view.has_failed_in_app(&ending) && now < ending.at + NEARBY;
         !view.is_working()
+            && !awaits_reason
+            && !self.incidents.is_pending(view.job.context.span)
             && settled >= work_ends.chain(kernel_ends).fold(ending.at, Nanos::max)
             && !view.job.works.iter().any(|tag| self.timeline.is_in_flight(*tag))
             && (!lacks_name || now > ending.at + NAME_DEADLINE)
     }
 
-    fn emit(&mut self, mut ids: Vec<SpanId>, emit: &mut impl FnMut(Record)) {
+    fn emit(&mut self, mut ids: Vec<SpanId>, emit: &mut impl FnMut(Output)) {
         ids.sort_by_key(|id| self.jobs.open.get(id).map(|job| job.opened_at));
         for id in ids {
             let Some(job) = self.jobs.open.get(&id) else { continue };
             let view = self.jobs.view(job);
-            let ending = self.last_word(&view);
+            let ending = view.ending().unwrap_or(Ending::unknown(self.now));
             let sources = report::Sources {
                 jobs: &self.jobs,
                 slots: &self.slots,
@@ -213,8 +273,8 @@ impl Engine {
                 price_per_hour: self.price_per_hour,
             };
             // Every open stream breaks when the app exits, and that is no news.
-            let is_news = self.app_exited_at.is_none() || view.is_job();
-            if let Some(span) =
+            let is_news = job.app_exited_at.is_none() || view.is_job();
+            if let Some(mut span) =
                 is_news.then(|| report::span(&view, &ending, &sources, &mut self.routes)).flatten()
             {
                 if let (Some(slot), Some(running)) = (job.slot(), view.running()) {
@@ -225,27 +285,28 @@ impl Engine {
                         Window::new(running.start, running.end.min(span.window.end)),
                     );
                 }
-                emit(Record { context: job.context.clone(), span, unix_offset: self.unix_offset });
+                let mut is_vital = self.incidents.blames(id);
+                if self.incidents.involves(id) || view.all.iter().any(|work| work.memory.is_pooled.is_some())
+                {
+                    let status = OpenJobs { jobs: &self.jobs, functions: &self.functions }
+                        .status_of(&view, Some(&ending));
+                    if let Some(involvement) = self.incidents.job_left(&status) {
+                        involvement.label(&status, &mut span);
+                        is_vital = true;
+                    }
+                    if let Some(leak) = self.accounts.job_left(&status.party, &view.all, span.failed) {
+                        emit(Output::Warning(report::memory::add_leak(leak, &status.party, &mut span)));
+                        is_vital = true;
+                    }
+                }
+                emit(Output::Job(Record {
+                    context: job.context.clone(),
+                    span,
+                    unix_offset: self.unix_offset,
+                    is_vital,
+                }));
             }
             self.jobs.remove(id).into_iter().for_each(|tag| self.timeline.forget(tag));
-        }
-    }
-
-    /// The ending of a job that is emitted now, ready or not.
-    fn last_word(&self, view: &View<'_>) -> Ending {
-        let Some(exited_at) = self.app_exited_at else {
-            return view.ending().unwrap_or(Ending::unknown(self.now));
-        };
-        match view.ending() {
-            Some(ending)
-                if ending.error_type.as_deref() == Some("upstream_reset")
-                    && ending.at + SECOND > exited_at =>
-            {
-                Ending { outcome: Some(Outcome::Crashed), error_type: None, ..ending }
-            }
-            Some(ending) if ending.outcome.is_some() && ending.final_at <= exited_at + 3 * SECOND => ending,
-            // The app took with it the jobs that were still waiting for it.
-            _ => Ending::crash(exited_at),
         }
     }
 }

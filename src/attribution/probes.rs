@@ -66,6 +66,14 @@ impl Probes {
         self.pids.contains(&pid) || self.connected.values().any(|state| state.pid == pid)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.connected.is_empty()
+    }
+
+    pub fn pid(&self, probe: u32) -> u32 {
+        self.connected.get(&probe).map_or(0, |state| state.pid)
+    }
+
     pub fn connect(&mut self, probe: u32, pid: u32, at: Nanos) {
         self.pids.truncate(MAX_PIDS - 1);
         self.pids.push_front(pid);

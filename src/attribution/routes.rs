@@ -2,6 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use crate::model::Request;
+
 const MAX_ROUTES: usize = 1024;
 const MAX_SEGMENTS: usize = 8;
 /// Where more different words than this follow one prefix, they are values, such as user names.
@@ -34,8 +36,13 @@ impl Routes {
     }
 }
 
+/// A name for a request whose answer, and so whose route, is not known yet.
+pub fn rough_name(request: &Request) -> String {
+    format!("{} {}", request.method, template(&request.path, |_, _| true))
+}
+
 /// `keeps` is asked about each word, with what precedes it.
-pub fn template(path: &str, mut keeps: impl FnMut(&str, &str) -> bool) -> String {
+fn template(path: &str, mut keeps: impl FnMut(&str, &str) -> bool) -> String {
     let mut segments = path.split('/').skip(1);
     let mut route = String::new();
     for segment in segments.by_ref().take(MAX_SEGMENTS) {

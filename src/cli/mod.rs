@@ -1,6 +1,8 @@
 //! The command line.
 
 mod address;
+mod history;
+mod incidents;
 mod log;
 mod options;
 mod replay;
@@ -23,6 +25,7 @@ pub fn main() -> ExitCode {
         Command::Run { sidecar, probe, restart, app } => run::run(&sidecar, &probe, restart, &app.command),
         Command::Proxy(options) => run::proxy(&options),
         Command::Exec { data, probe, app } => run::exec(&data, &probe, &app.command),
+        Command::Incidents(options) => incidents::incidents(&options),
         Command::Replay(options) => replay::replay(&options),
         Command::Keep { sidecar, report, app } => Ok(keeper::keep(sidecar, report, &app.command)
             .unwrap_or_else(|error| run::failed_start(&app.command, &error))),

@@ -52,6 +52,8 @@ pub enum Command {
         #[command(flatten)]
         app: App,
     },
+    /// List the out-of-memory errors, faults and crashes in the history
+    Incidents(IncidentsOptions),
     /// Print and export the jobs in a recording
     Replay(ReplayOptions),
     #[command(name = keeper::SUBCOMMAND, hide = true)]
@@ -99,7 +101,7 @@ pub struct SidecarOptions {
 
 #[derive(Args)]
 pub struct DataOptions {
-    /// For the probe and its socket [default: $XDG_STATE_HOME/gpuspan]
+    /// For the history, the probe and its socket [default: $XDG_STATE_HOME/gpuspan]
     #[arg(long, env = "GPUSPAN_DATA_DIR", value_name = "FOLDER")]
     pub data_dir: Option<PathBuf>,
 }
@@ -126,6 +128,21 @@ pub struct ReplayOptions {
     /// Print a JSON array in place of lines
     #[arg(long)]
     pub json: bool,
+    /// Print the incidents in place of the jobs
+    #[arg(long)]
+    pub incidents: bool,
+}
+
+#[derive(Args)]
+pub struct IncidentsOptions {
+    /// Print a JSON array in place of lines
+    #[arg(long)]
+    pub json: bool,
+    /// How many of the latest to list
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    pub limit: u32,
+    #[command(flatten)]
+    pub data: DataOptions,
 }
 
 fn price(text: &str) -> Result<f64, &'static str> {

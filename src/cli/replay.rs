@@ -1,5 +1,6 @@
 //! `replay`: a recording goes through the same attribution as a live run.
 
+use std::collections::BTreeMap;
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use crate::attribution::Engine;
 use crate::export::line;
 use crate::export::otlp::Otlp;
 use crate::export::recording::{ReadError, Reader};
-use crate::model::Record;
+use crate::model::{Incident, Nanos, Output, Row, SpanId, printable};
 
 const FLUSH_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -20,15 +21,21 @@ pub fn replay(options: &ReplayOptions) -> Result<u8> {
     let mut reader = Reader::open(&options.file).map_err(cannot_read)?;
     let runtime = sidecar::runtime()?;
     let mut otlp = Otlp::from_env(runtime.handle())?;
-    let mut printer = Printer { out: BufWriter::new(io::stdout().lock()), as_json: options.json, rows: 0 };
+    let mut printer =
+        Printer { out: BufWriter::new(io::stdout().lock()), options, rows: 0, incidents: BTreeMap::new() };
     let mut printed = Ok(());
-    let mut emit = |record: Record| {
-        if let Some(otlp) = &mut otlp {
+    let mut emit = |output: Output| {
+        let record = match &output {
+            Output::Job(record) => Some(record),
+            Output::Incident(incident) => incident.is_due_for_export.then_some(&incident.record),
+            Output::Warning(_) => None,
+        };
+        if let Some((otlp, record)) = otlp.as_mut().zip(record) {
             otlp.make_room();
-            otlp.send(&record);
+            otlp.send(record);
         }
         if printed.is_ok() {
-            printed = printer.print(&record);
+            printed = printer.print(output);
         }
     };
 
@@ -60,24 +67,44 @@ pub fn replay(options: &ReplayOptions) -> Result<u8> {
     Ok(0)
 }
 
-struct Printer<W> {
+struct Printer<'a, W> {
     out: W,
-    as_json: bool,
+    options: &'a ReplayOptions,
     rows: u64,
+    /// The last word on each, by its start and id.
+    incidents: BTreeMap<(Nanos, SpanId), Box<Incident>>,
 }
 
-impl<W: Write> Printer<W> {
-    fn print(&mut self, record: &Record) -> io::Result<()> {
-        self.rows += 1;
-        if !self.as_json {
-            return writeln!(self.out, "{}", line::text(record));
+impl<W: Write> Printer<'_, W> {
+    fn print(&mut self, output: Output) -> io::Result<()> {
+        match output {
+            Output::Job(_) if self.options.incidents => {}
+            Output::Job(record) if self.options.json => self.row(&Row::of(&record))?,
+            Output::Job(record) => writeln!(self.out, "{}", line::text(&record))?,
+            Output::Incident(incident) if !self.options.json => {
+                incident.news.iter().try_for_each(|line| writeln!(self.out, "{line}"))?
+            }
+            Output::Incident(incident) if self.options.incidents => {
+                self.incidents
+                    .insert((incident.record.span.window.start, incident.record.context.span), incident);
+            }
+            Output::Incident(_) => {}
+            Output::Warning(text) => tracing::warn!("{}", printable(&text)),
         }
+        Ok(())
+    }
+
+    fn row(&mut self, row: &Row<'_>) -> io::Result<()> {
+        self.rows += 1;
         self.out.write_all(if self.rows == 1 { b"[\n" } else { b",\n" })?;
-        Ok(serde_json::to_writer(&mut self.out, &line::row(record))?)
+        Ok(serde_json::to_writer(&mut self.out, row)?)
     }
 
     fn finish(mut self) -> io::Result<()> {
-        if self.as_json {
+        for incident in std::mem::take(&mut self.incidents).into_values() {
+            self.row(&Row::of_incident(&incident))?;
+        }
+        if self.options.json {
             self.out.write_all(if self.rows == 0 { b"[]\n" } else { b"\n]\n" })?;
         }
         self.out.flush()

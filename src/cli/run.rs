@@ -35,7 +35,7 @@ pub fn run(options: &SidecarOptions, probe: &ProbeOptions, restarts: bool, app: 
         Some((_, port)) => Target { hosts: vec!["127.0.0.1".to_owned(), "::1".to_owned()], port: *port },
         None => options.upstream.clone(),
     };
-    let sidecar = Sidecar::start(runtime, options, target)?;
+    let sidecar = Sidecar::start(runtime, options, Some(&data_dir), target)?;
     let move_port = reserved.as_ref().map(|(_, private)| (sidecar.address.port(), *private));
     if let Some((public, private)) = move_port {
         tracing::info!(
@@ -82,14 +82,18 @@ pub fn proxy(options: &SidecarOptions) -> Result<u8> {
     }
     let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
     sidecar::raise_file_limit();
-    let sidecar = Sidecar::start(sidecar::runtime()?, options, options.upstream.clone())?;
-    let socket = in_data_dir(&options.data, |folder| Ok(folder.join(SHARED_SOCKET)))
-        .and_then(|path| {
-            listener::listen(path.clone(), sidecar.bus.clone(), sidecar.salt).map_err(|error| {
-                anyhow::anyhow!("cannot listen on {path:?}: {error}. Each `proxy` needs its own --data-dir")
-            })
+    let data_dir = in_data_dir(&options.data, |folder| Ok(folder.to_owned()))
+        .inspect_err(|error| tracing::warn!("{error}. Going on with no history, and no socket for `exec`"))
+        .ok();
+    let sidecar =
+        Sidecar::start(sidecar::runtime()?, options, data_dir.as_deref(), options.upstream.clone())?;
+    let socket = data_dir.map(|folder| folder.join(SHARED_SOCKET)).map(|path| {
+        listener::listen(path.clone(), sidecar.bus.clone(), sidecar.salt).inspect_err(|error| {
+            tracing::warn!(
+                "cannot listen on {path:?}: {error}. Each `proxy` needs its own --data-dir. Going on, but an app under `exec` cannot report here"
+            )
         })
-        .inspect_err(|error| tracing::warn!("{error}. Going on, but an app under `exec` cannot report here"));
+    });
 
     signals.forever().next();
     let (insist, insisted) = tokio::sync::oneshot::channel();

@@ -21,9 +21,10 @@ use crate::host::log_file::LogFiles;
 use crate::host::oom::OomKills;
 use crate::instrument::assets::private_folder;
 use crate::model::Fact;
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Outlets, Pipeline};
 use crate::protocol::privacy::Salt;
 use crate::proxy::{Proxy, Target, admin};
+use crate::store;
 
 const DEFAULT_ADMIN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 6008));
 const BACKLOG: u32 = 4096;
@@ -53,7 +54,12 @@ pub struct Sidecar {
 }
 
 impl Sidecar {
-    pub fn start(runtime: Runtime, options: &SidecarOptions, target: Target) -> Result<Self> {
+    pub fn start(
+        runtime: Runtime,
+        options: &SidecarOptions,
+        data_dir: Option<&Path>,
+        target: Target,
+    ) -> Result<Self> {
         let listener = bind(&runtime, options.listen, "--listen")?;
         let admin_listener = match bind(&runtime, options.admin.unwrap_or(DEFAULT_ADMIN), "--admin") {
             // A second sidecar on the machine should not fail over a port that nobody asked for.
@@ -69,7 +75,9 @@ impl Sidecar {
                 .map_err(|error| anyhow!("cannot record to {path:?}: {error}. Give --record a new file"))
         });
         let (bus, inbox) = bus::channel();
-        let pipeline = Pipeline::start(inbox, otlp, recorder.transpose()?)?;
+        let recorder = recorder.transpose()?;
+        let history = data_dir.map(|folder| store::Writer::start(store::path_in(folder))).transpose()?;
+        let pipeline = Pipeline::start(inbox, Outlets { otlp, history }, recorder)?;
         let log_files = LogFiles::follow(&options.log_files, &bus)?;
         let oom_kills = OomKills::watch(bus.clone())?;
 
@@ -128,21 +136,27 @@ pub fn reserve_port() -> io::Result<(TcpSocket, u16)> {
     Ok((socket, port))
 }
 
-/// Calls `prepare` with the data folder. If the default one will not do, as in a container with
-/// no writable home, a private temporary one is used.
-pub fn in_data_dir<T>(options: &DataOptions, prepare: impl Fn(&Path) -> io::Result<T>) -> Result<T> {
-    let attempt = |folder: &Path| {
-        private_folder(folder).and_then(|folder| prepare(&folder)).map_err(|error| {
-            anyhow!("cannot use the folder {folder:?}: {error}. Choose another with --data-dir")
-        })
-    };
+/// The places for the data folder, the best first. If the default one will not do, as in a
+/// container with no writable home, a private temporary one is next.
+pub fn data_dirs(options: &DataOptions) -> Vec<PathBuf> {
     if let Some(folder) = &options.data_dir {
-        return attempt(folder);
+        return vec![folder.clone()];
     }
     let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     let state = absolute("XDG_STATE_HOME").or_else(|| Some(absolute("HOME")?.join(".local/state")));
     let temporary = std::env::temp_dir().join(format!("gpuspan-{}", rustix::process::geteuid().as_raw()));
-    state.and_then(|state| attempt(&state.join("gpuspan")).ok()).map_or_else(|| attempt(&temporary), Ok)
+    state.map(|state| state.join("gpuspan")).into_iter().chain([temporary]).collect()
+}
+
+/// Calls `prepare` with each place for the data folder, until one will do.
+pub fn in_data_dir<T>(options: &DataOptions, prepare: impl Fn(&Path) -> io::Result<T>) -> Result<T> {
+    let mut attempts = data_dirs(options).into_iter().map(|folder| {
+        private_folder(&folder).and_then(|folder| prepare(&folder)).map_err(|error| {
+            anyhow!("cannot use the folder {folder:?}: {error}. Choose another with --data-dir")
+        })
+    });
+    let first = attempts.next().expect("there is always a place");
+    first.or_else(|error| attempts.next().unwrap_or(Err(error)))
 }
 
 /// Each open stream takes two descriptors. Returns the limit as it was.

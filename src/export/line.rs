@@ -1,8 +1,6 @@
-//! A job as one line of text, or one JSON row.
+//! A job as one line of text.
 
-use serde::Serialize;
-
-use crate::model::{Attributes, Record, Span, SpanId, TraceId, attr, millis, printable};
+use crate::model::{Record, Span, attr, millis, printable, size};
 
 /// For example: `gradio transcribe  ok  1.23 s  queue 12.0 ms  gpu 61.2 ms (kernels)  trace 4bf9…`.
 pub fn text(record: &Record) -> String {
@@ -31,6 +29,9 @@ pub fn text(record: &Record) -> String {
         };
         parts.push(format!("gpu {} ({how})", duration(ms)));
     }
+    let bytes = |key| attributes.number(key).filter(|bytes| *bytes > 0.0).map(|bytes| size(bytes as u64));
+    parts.extend(bytes(attr::MEMORY_PEAK_BYTES).map(|peak| format!("memory {peak}")));
+    parts.extend(bytes(attr::MEMORY_RETAINED_BYTES).map(|kept| format!("kept {kept}")));
     let waited: f64 =
         [attr::WAIT_MS, attr::COPY_WAIT_MS].iter().filter_map(|key| attributes.number(key)).sum();
     if let Some(blocker) = attributes.text(attr::BLOCKER_NAME).filter(|_| waited >= 1.0) {
@@ -57,26 +58,4 @@ pub fn background((nanos, joules): (f64, Option<f64>)) -> Option<String> {
 
 fn duration(ms: f64) -> String {
     if ms < 1000.0 { format!("{ms:.1} ms") } else { format!("{:.2} s", ms / 1000.0) }
-}
-
-/// The shape of `--json`.
-#[derive(Serialize)]
-pub struct Row<'a> {
-    trace_id: TraceId,
-    span_id: SpanId,
-    name: &'a str,
-    start_unix_ns: u64,
-    duration_ms: f64,
-    attributes: &'a Attributes,
-}
-
-pub fn row(record: &Record) -> Row<'_> {
-    Row {
-        trace_id: record.context.trace,
-        span_id: record.context.span,
-        name: &record.span.name,
-        start_unix_ns: record.span.window.start.saturating_add_signed(record.unix_offset),
-        duration_ms: millis(record.span.window.len() as f64),
-        attributes: &record.span.attributes,
-    }
 }

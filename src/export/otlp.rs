@@ -18,6 +18,8 @@ use super::transport::{self, variable};
 use crate::model::{Record, printable};
 
 const DEFAULT_QUEUE_SPANS: u64 = 16_384;
+/// Room in the queue that only incidents and their jobs may take.
+const VITAL_RESERVE: u64 = 2048;
 const DEFAULT_DELAY: Duration = Duration::from_millis(500);
 /// How often the default port is tried while nothing listens there.
 const KNOCK_INTERVAL: Duration = Duration::from_millis(250);
@@ -91,7 +93,8 @@ impl Otlp {
         let queue_limit = variable("OTEL_BSP_MAX_QUEUE_SIZE")
             .and_then(|size| size.parse().ok())
             .unwrap_or(DEFAULT_QUEUE_SPANS);
-        let mut batching = BatchConfigBuilder::default().with_max_queue_size(queue_limit as usize);
+        let mut batching =
+            BatchConfigBuilder::default().with_max_queue_size((queue_limit + VITAL_RESERVE) as usize);
         if variable("OTEL_BSP_SCHEDULE_DELAY").is_none() {
             batching = batching.with_scheduled_delay(DEFAULT_DELAY);
         }
@@ -145,11 +148,11 @@ impl Otlp {
         if !self.has_back_end() {
             return true;
         }
-        if self.sampler.keeps(&record.context) {
+        if record.is_vital || self.sampler.keeps(&record.context) {
             let spans = self.converter.convert(record);
             let count = spans.len() as u64;
             // The processor would drop spans too, but uncounted and from the middle of a trace.
-            if self.queued() + count > self.queue_limit {
+            if self.queued() + count > self.queue_limit + if record.is_vital { VITAL_RESERVE } else { 0 } {
                 self.dropped += count;
                 return true;
             }

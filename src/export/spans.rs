@@ -103,12 +103,13 @@ impl Converter {
         let mut attributes = self.key_values(&span.attributes);
         attributes.truncate(self.limits.max_attributes_per_span as usize);
 
+        let is_server = parent.is_none() && span.attributes.get(attr::INCIDENT).is_none();
         let parent_id = parent.or(job.parent.map(|caller| caller.span));
         spans.push(SpanData {
             span_context: span_context(job.trace, id, true, false, state),
             parent_span_id: parent_id.map_or(otel::SpanId::INVALID, |id| id.0.into()),
-            parent_span_is_remote: parent.is_none() && job.parent.is_some(),
-            span_kind: if parent.is_none() { SpanKind::Server } else { SpanKind::Internal },
+            parent_span_is_remote: is_server && job.parent.is_some(),
+            span_kind: if is_server { SpanKind::Server } else { SpanKind::Internal },
             name: span.name.clone().into(),
             start_time: wall(span.window.start),
             end_time: wall(span.window.end),

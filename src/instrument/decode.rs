@@ -4,11 +4,11 @@ use serde::Deserialize;
 
 use super::wire::{self, Message};
 use crate::model::{
-    Activity, HostUse, MAX_NAME_BYTES, Member, Nanos, Operation, Outcome, Phase, ProbeEvent, Tag, Tracing,
-    Window, WorkKind, clip,
+    Activity, HostUse, InputSize, MAX_NAME_BYTES, Member, Memory, Nanos, Operation, Outcome, Phase, Pool,
+    ProbeEvent, Room, Share, Shortage, Tag, Tracing, Window, WorkKind, clip,
 };
 use crate::protocol::privacy::Salt;
-use crate::protocol::{kernel_name, trace_context};
+use crate::protocol::{failure, kernel_name, trace_context};
 
 const MAX_BATCH: usize = 1024;
 
@@ -46,6 +46,15 @@ enum What {
         name: String,
         start: Nanos,
     },
+    Input {
+        tag: Tag,
+        size: InputSize,
+    },
+    /// An exception and its causes.
+    Raised {
+        tag: Tag,
+        messages: Vec<String>,
+    },
     Ended {
         tag: Tag,
         outcome: Outcome,
@@ -74,7 +83,7 @@ pub fn event(message: Message, now: Nanos, salt: &Salt) -> Option<(Nanos, ProbeE
         Message::Hello { .. } | Message::Notice(_) => return None,
         Message::Hook(json) => {
             let Said { at, what } = serde_json::from_str(&json).ok()?;
-            return Some((at.min(now), hook_event(what, at.min(now), salt)));
+            return Some((at.min(now), hook_event(what, at.min(now), salt)?));
         }
         Message::Tracing { at, state } => {
             let state = match state {
@@ -90,6 +99,13 @@ pub fn event(message: Message, now: Nanos, salt: &Salt) -> Option<(Nanos, ProbeE
             ProbeEvent::KernelName { id, name: kernel_name::demangle(&mangled) }
         }
         Message::Timed { tag, elapsed } => ProbeEvent::Timed { tag, elapsed },
+        Message::Memory(report) => ProbeEvent::Memory(memory(report)),
+        Message::Shortage { at, tag, requested, room, memory: holders } => {
+            let room = room.map(|wire::Room { allowed, free }| Room { allowed, free });
+            let shortage = Shortage { tag, requested, room, memory: memory(holders) };
+            return Some((at.min(now), ProbeEvent::Shortage(shortage)));
+        }
+        Message::Recovered { tag } => ProbeEvent::Recovered { tag },
         Message::Activity { device, kernels, copies } => {
             let convert = |operations: Vec<wire::Operation>| {
                 let each =
@@ -109,7 +125,19 @@ pub fn event(message: Message, now: Nanos, salt: &Salt) -> Option<(Nanos, ProbeE
     Some((now, event))
 }
 
-fn hook_event(what: What, at: Nanos, salt: &Salt) -> ProbeEvent {
+fn memory(wire::Memory { device, capacity, pool, driver_bytes, shares }: wire::Memory) -> Memory {
+    let pool = pool.map(|wire::Pool { allocated, reserved, most_allocated, most_reserved }| Pool {
+        allocated,
+        reserved,
+        most_allocated,
+        most_reserved,
+    });
+    let shares =
+        shares.into_iter().map(|wire::Share { tag, held, weights, peak }| Share { tag, held, weights, peak });
+    Memory { device: name(device), capacity, pool, driver_bytes, shares: shares.collect() }
+}
+
+fn hook_event(what: What, at: Nanos, salt: &Salt) -> Option<ProbeEvent> {
     let member = |caller: Caller| Member {
         traceparent: caller.traceparent.as_deref().and_then(trace_context::parse),
         session: caller.session.map(|session| salt.digest(&session)),
@@ -117,7 +145,14 @@ fn hook_event(what: What, at: Nanos, salt: &Salt) -> ProbeEvent {
         queued_at: caller.queued_at,
         slot: caller.slot.map(|slot| salt.digest(&slot)),
     };
-    match what {
+    Some(match what {
+        What::Input { tag, size } => ProbeEvent::Input { tag, size },
+        What::Raised { tag, messages } => {
+            let told = messages.iter().filter_map(|message| failure::read(message.as_bytes()));
+            // The original has the figures, which a wrapping exception may have dropped.
+            let failure = told.reduce(|outer, inner| if inner.kind == outer.kind { inner } else { outer })?;
+            ProbeEvent::Raised { tag, failure }
+        }
         What::Queued { member: caller, name: function, event, refused } => {
             let ticket = event.map(|event| salt.digest(&event));
             ProbeEvent::Queued { member: member(caller), name: name(function), ticket, refused }
@@ -135,5 +170,5 @@ fn hook_event(what: What, at: Nanos, salt: &Salt) -> ProbeEvent {
         What::Ended { tag, outcome, error_type, route, host } => {
             ProbeEvent::Ended { tag, outcome, error_type: error_type.map(name), route: route.map(name), host }
         }
-    }
+    })
 }

@@ -67,7 +67,7 @@ impl Instrumentation<'_> {
         command.env("PYTHONPATH", python_path);
         command.env(SOCKET_VARIABLE, self.socket);
         command.env("_GPUSPAN_LIBRARY", &self.assets.probe);
-        command.env("_GPUSPAN_EVENTS", if self.timing == Timing::Off { "" } else { "1" });
+        command.env("_GPUSPAN_CUDA", if self.timing == Timing::Off { "" } else { "1" });
         command.env(
             "_GPUSPAN_MOVE_PORT",
             self.move_port.map_or(String::new(), |(from, to)| format!("{from}:{to}")),

@@ -10,7 +10,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 /// Raised with any change to [`Message`]. An app may outlive an upgrade of its sidecar.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 pub const MAX_FRAME_BYTES: usize = 1 << 20;
 /// The variable that tells the probe where the sidecar listens.
 pub const SOCKET_VARIABLE: &str = "_GPUSPAN_SOCKET";
@@ -51,6 +51,61 @@ pub enum Message {
     },
     /// JSON from the Python hook.
     Hook(String),
+    /// What has changed on one device.
+    Memory(Memory),
+    /// An allocation failed. `memory` has every holder at that instant.
+    Shortage {
+        at: u64,
+        tag: u64,
+        requested: u64,
+        /// From PyTorch's observer. The driver's failures have none.
+        room: Option<Room>,
+        memory: Memory,
+    },
+    /// The driver granted what it had just refused.
+    Recovered {
+        tag: u64,
+    },
+}
+
+/// The owner of what is held by works too many to list.
+#[allow(dead_code, reason = "to the sidecar it is one more tag that it does not know")]
+pub const EARLIER: u64 = 1;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Memory {
+    pub device: String,
+    pub capacity: Option<u64>,
+    pub pool: Option<Pool>,
+    /// What the driver has handed out beside the pool, if its calls are followed.
+    pub driver_bytes: Option<u64>,
+    pub shares: Vec<Share>,
+}
+
+/// PyTorch's caching allocator. The most is since the previous report.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pool {
+    pub allocated: u64,
+    pub reserved: u64,
+    pub most_allocated: u64,
+    pub most_reserved: u64,
+}
+
+/// One work's memory. The peak is since the previous report.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Share {
+    pub tag: u64,
+    pub held: u64,
+    /// The part of it that is a model's parameters and buffers.
+    pub weights: u64,
+    pub peak: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Room {
+    /// The most that the pool may take: the card's size, unless a limit is set.
+    pub allowed: u64,
+    pub free: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

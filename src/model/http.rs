@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Digest, Nanos, Outcome, SpanContext, SpanId};
+use super::{Digest, Failure, Nanos, Outcome, SpanContext, SpanId};
 
 /// The start of an exchange.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,6 +54,9 @@ pub struct Response {
     /// Files that an upload stored, or that a call named.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub files: Vec<Digest>,
+    /// What the body of an error told of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure: Option<Failure>,
 }
 
 /// How an exchange ended, and so whose doing it was.
@@ -131,6 +134,17 @@ pub struct Verdict {
     pub outcome: Outcome,
     /// Gradio's own figure for the function, or for a generator's last step.
     pub function_ns: Option<Nanos>,
+    /// Whether an error came with a message, and what that told of.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_reason: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure: Option<Failure>,
+}
+
+impl Verdict {
+    pub fn new(outcome: Outcome, function_ns: Option<Nanos>) -> Self {
+        Self { outcome, function_ns, has_reason: false, failure: None }
+    }
 }
 
 /// News of queued jobs. A `channel` is a session, or the ticket of a job that has none.

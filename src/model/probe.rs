@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Digest, Nanos, Outcome, TraceParent, Window};
+use super::{Digest, Failure, Memory, Nanos, Outcome, Shortage, TraceParent, Window};
 
 /// Names a piece of work in the app: one call of a function, for one job or a batch.
 /// Kernels carry the tag of the thread that launched them; 0 is no tag.
@@ -65,6 +65,22 @@ pub enum ProbeEvent {
         name: String,
         window: Window,
     },
+    Input {
+        tag: Tag,
+        size: InputSize,
+    },
+    /// What has changed on one device.
+    Memory(Memory),
+    Shortage(Shortage),
+    /// The driver granted what it had just refused.
+    Recovered {
+        tag: Tag,
+    },
+    /// The work's exception tells of this failure.
+    Raised {
+        tag: Tag,
+        failure: Failure,
+    },
     Ended {
         tag: Tag,
         outcome: Outcome,
@@ -106,6 +122,29 @@ pub struct HostUse {
     pub major_faults: u64,
     pub read_bytes: u64,
     pub written_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct InputSize {
+    pub audio_seconds: Option<f64>,
+    /// The width and height of the largest.
+    pub image: Option<(u32, u32)>,
+}
+
+impl InputSize {
+    /// A stream brings its input in pieces.
+    pub fn plus(self, more: Self) -> Self {
+        let images = self.image.into_iter().chain(more.image);
+        Self {
+            audio_seconds: self
+                .audio_seconds
+                .into_iter()
+                .chain(more.audio_seconds)
+                .reduce(|sum, more| sum + more),
+            image: images.max_by_key(|(width, height)| u64::from(*width) * u64::from(*height)),
+        }
+    }
 }
 
 /// One of the requests that a piece of work serves.

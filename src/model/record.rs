@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Nanos, SpanContext, SpanId, TraceId, Window};
+use super::{Nanos, SpanContext, SpanId, TraceId, Window, attr};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record {
@@ -10,6 +10,8 @@ pub struct Record {
     pub span: Span,
     /// Add this to a monotonic time to get nanoseconds since 1970.
     pub unix_offset: i64,
+    /// An incident, or a job that one concerns: it is exported whatever the sampler says.
+    pub is_vital: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -48,6 +50,15 @@ pub struct Link {
     pub trace: TraceId,
     pub span: SpanId,
     pub attributes: Attributes,
+}
+
+impl Link {
+    pub fn new(trace: TraceId, span: SpanId, kind: &str, name: &str) -> Self {
+        let mut attributes = Attributes::default();
+        attributes.set(attr::LINK_KIND, kind);
+        attributes.set(attr::LINK_NAME, name);
+        Self { trace, span, attributes }
+    }
 }
 
 /// A span event.

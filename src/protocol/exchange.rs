@@ -8,6 +8,7 @@ use http::request::Parts;
 use http::{HeaderMap, StatusCode};
 use percent_encoding::percent_decode_str;
 
+use super::excerpt::Excerpt;
 use super::gradio::bodies::{Asked, ConfigReader, PageSniffer, Said};
 use super::gradio::route::{self, Matched, Route};
 use super::gradio::streams::{Kind, Stream, rpc_ticket};
@@ -25,6 +26,8 @@ enum Reader {
     Stream(Box<Stream>),
     Config(Box<ConfigReader>),
     Page(PageSniffer),
+    /// A 4xx is not read: it may quote the request.
+    ServerError(Excerpt),
 }
 
 pub struct Exchange {
@@ -89,6 +92,9 @@ impl Exchange {
     pub fn response_head(&mut self, status: StatusCode, headers: &HeaderMap, emit: &mut impl FnMut(Fact)) {
         self.status = Some(status);
         let encoded = header(headers, "content-encoding").is_some_and(|encoding| encoding != "identity");
+        if status.is_server_error() && !encoded {
+            self.reader = Reader::ServerError(Excerpt::default());
+        }
         if !status.is_success() || encoded {
             return;
         }
@@ -120,6 +126,7 @@ impl Exchange {
             Reader::Nothing => {}
             Reader::Json(scanner) => scanner.feed(bytes),
             Reader::Config(scanner) => scanner.feed(bytes),
+            Reader::ServerError(excerpt) => excerpt.feed(bytes),
             Reader::Stream(stream) => stream.feed(bytes, &mut |event| emit(Fact::Queue(event))),
             Reader::Page(sniffer) => {
                 if sniffer.finds_gradio(bytes) {
@@ -147,6 +154,7 @@ impl Exchange {
             request_bytes: self.request_bytes,
             response_bytes: self.response_bytes,
             files,
+            failure: if let Reader::ServerError(excerpt) = &self.reader { excerpt.failure() } else { None },
         })));
     }
 
@@ -175,7 +183,7 @@ impl Exchange {
                     proven = true;
                 }
             }
-            Reader::Nothing | Reader::Page(_) => {}
+            Reader::Nothing | Reader::Page(_) | Reader::ServerError(_) => {}
         }
 
         let named = |name: &str| Function::Named(clip(name, MAX_NAME_BYTES));

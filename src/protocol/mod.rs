@@ -1,5 +1,6 @@
 //! Bytes in, events out. No clock and no I/O: time is an argument.
 
+mod excerpt;
 pub mod exchange;
 pub mod failure;
 pub mod gradio;

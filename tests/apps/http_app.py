@@ -1,4 +1,4 @@
-"""A service that is not Gradio. `?status=` and `?sleep=` steer it. Usage: http_app.py PORT"""
+"""A service that is not Gradio. `?status=`, `?sleep=` and `?text=` steer it. Usage: http_app.py PORT"""
 
 import json
 import sys
@@ -20,7 +20,7 @@ class Handler(BaseHTTPRequestHandler):
         query = dict(parse_qsl(urlsplit(self.path).query))
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         time.sleep(float(query.get("sleep", 0)))
-        body = json.dumps(
+        body = query.get("text") or json.dumps(
             {"traceparent": self.headers.get("traceparent"), "bound": server.socket.getsockname()}
         )
         self.send_response(int(query.get("status", 200)))

@@ -5,11 +5,13 @@
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-enum { OK = 0, NOT_INITIALIZED = 3, NO_CONTEXT = 201, NOT_READY = 600, DEVICES = 2, GRAPH_NODES = 1024 };
+enum { OK = 0, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, NO_CONTEXT = 201, NOT_READY = 600, DEVICES = 2, GRAPH_NODES = 1024, BLOCKS = 4096 };
+static const uint64_t CAPACITY = 24ull << 30, CONTEXT_BYTES = 500 << 20;
 
 struct context { int device, retained; uint64_t free_at; };
 struct graph { int size; struct operation nodes[GRAPH_NODES]; };
@@ -17,6 +19,7 @@ struct stream { struct graph *capture; };
 
 void (*double_on_call)(uint32_t, uint32_t);
 void (*double_on_operation)(const struct operation *, uint32_t);
+void (*double_on_memory)(uint32_t, const void *, const int *, void *);
 
 static struct context contexts[DEVICES] = {{.device = 0}, {.device = 1}};
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -116,8 +119,62 @@ int cuGraphLaunch(struct graph *graph, struct stream *stream) {
     return OK;
 }
 
-int cuMemAlloc_v2(uint64_t *address, size_t bytes) { *address = 4096; return OK; }
-int cuMemFree_v2(uint64_t address) { return OK; }
+/* One memory for both devices. The processes that the double of NVML lists as "held1" take their part. */
+static struct { uint64_t address, bytes; } blocks[BLOCKS];
+static uint64_t taken, next_address = 1ull << 40;
+
+int cuDeviceTotalMem_v2(size_t *bytes, int device) { *bytes = CAPACITY; return OK; }
+
+int cuMemGetInfo_v2(size_t *available, size_t *total) {
+    FILE *file = getenv("DOUBLE_NVML") ? fopen(getenv("DOUBLE_NVML"), "r") : NULL;
+    uint64_t value, others = 0;
+    for (char key[64]; file && fscanf(file, "%63s %lu", key, &value) == 2;) others += strcmp(key, "0.held1") ? 0 : value;
+    if (file) fclose(file);
+    *total = CAPACITY;
+    *available = CAPACITY - CONTEXT_BYTES - others - taken;
+    return OK;
+}
+
+int cuMemAlloc_v2(uint64_t *address, size_t bytes) {
+    const void *arguments[] = {address, (void *)bytes};
+    size_t available, total;
+    int status = OUT_OF_MEMORY;
+    if (double_on_memory) double_on_memory(243, arguments, NULL, current);
+    pthread_mutex_lock(&lock);
+    cuMemGetInfo_v2(&available, &total);
+    for (int place = 0; place < BLOCKS && status && bytes <= available; place++) {
+        if (blocks[place].address) continue;
+        blocks[place].address = *address = next_address;
+        blocks[place].bytes = bytes;
+        next_address += (bytes + (2 << 20)) >> 21 << 21;
+        taken += bytes;
+        status = OK;
+    }
+    pthread_mutex_unlock(&lock);
+    if (double_on_memory) double_on_memory(243, arguments, &status, current);
+    return status;
+}
+
+int cuMemFree_v2(uint64_t address) {
+    int status = OK;
+    if (double_on_memory) double_on_memory(245, &address, NULL, current);
+    pthread_mutex_lock(&lock);
+    for (int place = 0; place < BLOCKS; place++) {
+        if (blocks[place].address != address) continue;
+        taken -= blocks[place].bytes;
+        blocks[place].address = blocks[place].bytes = 0;
+    }
+    pthread_mutex_unlock(&lock);
+    if (double_on_memory) double_on_memory(245, &address, &status, current);
+    return status;
+}
+
+/* PyTorch wants to find these before it will describe a failure. */
+#define UNSUPPORTED(name) int name(void) { return 801; }
+UNSUPPORTED(cuMemAddressReserve) UNSUPPORTED(cuMemAddressFree) UNSUPPORTED(cuMemCreate) UNSUPPORTED(cuMemRelease)
+UNSUPPORTED(cuMemMap) UNSUPPORTED(cuMemUnmap) UNSUPPORTED(cuMemSetAccess) UNSUPPORTED(cuMemGetAllocationGranularity)
+UNSUPPORTED(cuMemExportToShareableHandle) UNSUPPORTED(cuMemImportFromShareableHandle) UNSUPPORTED(cuGetErrorString)
+
 int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t bytes) {
     run((struct operation){.bytes = bytes, .end = 1000 + bytes / 10}, call(276));
     return cuCtxSynchronize();

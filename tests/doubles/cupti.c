@@ -55,6 +55,15 @@ static void on_call(uint32_t id, uint32_t correlation) {
     add(record, 0);
 }
 
+static void on_memory(uint32_t id, const void *arguments, const int *status, void *context) {
+    _Alignas(8) uint8_t data[72] = {0};
+    PUT(data, 0, uint32_t, status != NULL);
+    PUT(data, 16, const void *, arguments);
+    PUT(data, 24, const int *, status);
+    PUT(data, 40, void *, context);
+    if (subscriber && callback_on[id]) subscriber(NULL, 1, id, data);
+}
+
 static void on_operation(const struct operation *operation, uint32_t correlation) {
     _Alignas(8) uint8_t record[216] = {0};
     uint32_t kind = operation->name ? KERNEL : MEMCPY;
@@ -71,6 +80,7 @@ static void on_operation(const struct operation *operation, uint32_t correlation
 
 __attribute__((constructor)) static void attach(void) {
     double_on_call = on_call;
+    double_on_memory = on_memory;
     double_on_operation = on_operation;
 }
 
@@ -111,4 +121,5 @@ int cuptiActivitySetAttribute(uint32_t attribute, size_t *size, void *value) { r
 int cuptiActivityGetNumDroppedRecords(void *context, uint32_t stream, size_t *dropped) { *dropped = 0; return OK; }
 int cuptiActivityRegisterTimestampCallback(void *clock) { return OK; }
 int cuptiGetTimestamp(uint64_t *time) { *time = double_now(); return OK; }
+int cuptiGetDeviceId(int *context, uint32_t *device) { *device = *context; return OK; }
 int cuptiGetVersion(uint32_t *version) { *version = VERSION; return OK; }

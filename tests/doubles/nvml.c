@@ -142,3 +142,10 @@ int nvmlEventSetWait_v2(unsigned *set, uint64_t *event, unsigned timeout_ms) {
     }
     return TIMEOUT;
 }
+
+/* PyTorch wants these to describe a failure. */
+int nvmlDeviceGetHandleByPciBusId_v2(const char *bus, intptr_t *device) { *device = 1; return OK; }
+int nvmlDeviceGetComputeRunningProcesses(intptr_t device, unsigned *count, void *rows) { *count = 0; return OK; }
+int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = 13000; return OK; }

@@ -15,6 +15,8 @@ class Doubles:
         # cudarc asks for this name first.
         (folder / "driver/libcuda.so").symlink_to("libcuda.so.1")
         self._compile("nvml.c", "nvml/libnvidia-ml.so.1")
+        self._compile("cudart.c", "runtime/cudart.so", folder / "driver/libcuda.so.1")
+        self.runtime = folder / "runtime/cudart.so"
         for major, version in CUPTI_VERSIONS.items():
             name = f"cupti{major}/libcupti.so.{major}"
             self._compile("cupti.c", name, f"-DVERSION={version}", folder / "driver/libcuda.so.1")

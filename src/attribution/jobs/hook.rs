@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use super::Jobs;
 use crate::attribution::job::{Job, JobRef, Stage, Steps, Work, WorkEnd};
+use crate::attribution::memory::WorkMemory;
 use crate::attribution::routes;
 use crate::model::{
-    Digest, Expect, Member, Nanos, Phase, SpanContext, SpanId, Tag, TraceId, Window, WorkKind, work_of,
+    Digest, Expect, InputSize, Member, Nanos, Phase, SpanContext, SpanId, Tag, TraceId, Window, WorkKind,
+    work_of,
 };
 
 /// Calls of the app's functions for one job; a cached generator makes one for each value.
@@ -54,9 +56,7 @@ impl Jobs {
                 continue;
             };
             let label = match &job.request {
-                Some(request) if kind == WorkKind::Http => {
-                    format!("{} {}", request.method, routes::template(&request.path, |_, _| true))
-                }
+                Some(request) if kind == WorkKind::Http => routes::rough_name(request),
                 _ => {
                     // A validator is called first, and must not name the job.
                     if kind == WorkKind::Queued || job.hook.name.is_none() {
@@ -83,6 +83,8 @@ impl Jobs {
                     phases,
                     stages,
                     events_ns,
+                    memory: WorkMemory::default(),
+                    input: InputSize::default(),
                 },
             );
         }
@@ -126,6 +128,10 @@ impl Jobs {
             let total = work.events_ns.entry(tag).or_default();
             *total = total.saturating_add(elapsed);
         }
+    }
+
+    pub fn input(&mut self, tag: Tag, size: InputSize) {
+        self.works.entry(tag).and_modify(|work| work.input = work.input.plus(size));
     }
 
     pub fn ended(&mut self, tag: Tag, end: WorkEnd) {

@@ -43,7 +43,11 @@ pub fn add_slot_holders(view: &View<'_>, queue: Window, sources: &Sources<'_>, s
     let open = rivals.filter_map(|job| {
         let held = sources.jobs.view(job).running().filter(|held| held.overlap(queue).is_some())?;
         Some((
-            JobRef { trace: job.context.trace, span: job.context.span, name: gradio_names(job, sources).1 },
+            JobRef {
+                trace: job.context.trace,
+                span: job.context.span,
+                name: gradio_names(job, sources.functions).1,
+            },
             held,
         ))
     });

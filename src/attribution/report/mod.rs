@@ -5,6 +5,7 @@ mod contention;
 mod device;
 mod gpu;
 mod http;
+pub mod memory;
 mod phases;
 mod stages;
 
@@ -15,15 +16,20 @@ use super::job::{Job, JobRef};
 use super::jobs::Jobs;
 use super::lifecycle::{Ending, View};
 use super::probes::Probes;
-use super::routes::Routes;
+use super::routes::{self, Routes};
 use super::slots::Slots;
 use super::timeline::Timeline;
-use crate::model::{Attributes, Digest, Function, Link, Mark, Nanos, Outcome, SECOND, Span, Window, attr};
+use crate::model::{
+    Attributes, Digest, Function, Link, Mark, Nanos, Outcome, Party, SECOND, Span, Window, attr,
+};
 
 /// A job starts with its upload if it follows this closely. A longer pause is the user's.
 const UPLOAD_PAUSE: Nanos = 2 * SECOND;
 /// Of each kind. OpenTelemetry keeps 128 links on a span.
 const MAX_LINKS: usize = 32;
+
+/// By app and index. Hidden functions have none.
+pub type FunctionNames = HashMap<(Digest, u32), Option<String>>;
 
 pub struct Sources<'a> {
     pub jobs: &'a Jobs,
@@ -31,7 +37,7 @@ pub struct Sources<'a> {
     pub timeline: &'a Timeline,
     pub probes: &'a Probes,
     pub devices: &'a Devices,
-    pub functions: &'a HashMap<(Digest, u32), Option<String>>,
+    pub functions: &'a FunctionNames,
     pub price_per_hour: Option<f64>,
 }
 
@@ -85,6 +91,7 @@ pub fn span(view: &View<'_>, ending: &Ending, sources: &Sources<'_>, routes: &mu
     }
     stages::add(view, &usage, sources.probes, &mut span);
     breakdown::add_host_use(view, &mut span.attributes);
+    memory::add(view, &mut span.attributes);
     if let Some(running) = view.running().and_then(|running| running.overlap(span.window)) {
         span.attributes.set(attr::CONCURRENT_REQUESTS, job.gpu.most_at_once.saturating_sub(1));
         let estimate = device::add(job, &usage, running, sources, &mut span);
@@ -97,10 +104,10 @@ pub fn span(view: &View<'_>, ending: &Ending, sources: &Sources<'_>, routes: &mu
 }
 
 /// The function's name if it is known, and the name of the job's span.
-fn gradio_names(job: &Job, sources: &Sources<'_>) -> (Option<String>, String) {
+fn gradio_names(job: &Job, functions: &FunctionNames) -> (Option<String>, String) {
     let name = job.hook.name.clone().or_else(|| match &job.call()?.function {
         Function::Named(name) => Some(name.clone()),
-        Function::Indexed { app, index } => sources.functions.get(&(*app, *index)).cloned().flatten(),
+        Function::Indexed { app, index } => functions.get(&(*app, *index)).cloned().flatten(),
         Function::Unknown => None,
     });
     let span_name = match (&name, job.call().map(|call| &call.function)) {
@@ -115,7 +122,7 @@ fn gradio_names(job: &Job, sources: &Sources<'_>) -> (Option<String>, String) {
 fn describe_gradio(view: &View<'_>, sources: &Sources<'_>, span: &mut Span) {
     let job = view.job;
     let name;
-    (name, span.name) = gradio_names(job, sources);
+    (name, span.name) = gradio_names(job, sources.functions);
     span.attributes.set_known(attr::API_NAME, name);
     span.attributes.set_known(attr::VIA, job.call().map(|call| call.via.as_str()));
     span.attributes.set_known(attr::SESSION_ID, job.session().map(String::from));
@@ -127,9 +134,23 @@ fn describe_gradio(view: &View<'_>, sources: &Sources<'_>, span: &mut Span) {
     }
 }
 
+/// Enough to tell of a job in an incident, also before it has ended.
+pub fn party(view: &View<'_>, functions: &FunctionNames) -> Party {
+    let job = view.job;
+    let name = match &job.request {
+        Some(request) if !job.is_gradio() => routes::rough_name(request),
+        _ => gradio_names(job, functions).1,
+    };
+    let user = job.hook.user.clone().or(job.session().map(String::from));
+    Party {
+        trace_id: job.context.trace,
+        span_id: job.context.span,
+        name,
+        user,
+        input: memory::input_in_words(view),
+    }
+}
+
 fn link(target: &JobRef, kind: &str) -> Link {
-    let mut attributes = Attributes::default();
-    attributes.set(attr::LINK_KIND, kind);
-    attributes.set(attr::LINK_NAME, target.name.as_str());
-    Link { trace: target.trace, span: target.span, attributes }
+    Link::new(target.trace, target.span, kind, &target.name)
 }

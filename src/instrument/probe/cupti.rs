@@ -42,7 +42,13 @@ pub fn runtime_launch_ids() -> impl Iterator<Item = u32> {
 pub struct CallbackData {
     /// 0 on entry.
     pub site: u32,
-    _unused: [u64; 7],
+    _name: *const c_char,
+    /// The call's arguments, as words.
+    pub arguments: *const *const u64,
+    pub status: *const u32,
+    _symbol: *const c_char,
+    pub context: *mut c_void,
+    _unused: [u64; 2],
     pub correlation: u32,
 }
 
@@ -101,6 +107,7 @@ pub struct Cupti {
     pub dropped_records: unsafe extern "C" fn(*mut c_void, u32, *mut usize) -> Status,
     pub timestamp: unsafe extern "C" fn(*mut u64) -> Status,
     pub register_clock: unsafe extern "C" fn(extern "C" fn() -> u64) -> Status,
+    device_id: unsafe extern "C" fn(*mut c_void, *mut u32) -> Status,
     /// For the driver and for the runtime. CUPTI 12.4 does not have them.
     pub enable_api: Option<[EnableApi; 2]>,
 }
@@ -136,9 +143,19 @@ impl Cupti {
                 dropped_records: symbol(library, c"cuptiActivityGetNumDroppedRecords")?,
                 timestamp: symbol(library, c"cuptiGetTimestamp")?,
                 register_clock: symbol(library, c"cuptiActivityRegisterTimestampCallback")?,
+                device_id: symbol(library, c"cuptiGetDeviceId")?,
                 enable_api: driver.zip(runtime).map(Into::into),
             })
         }
+    }
+
+    /// # Safety
+    /// `context` must be null or a live context.
+    pub unsafe fn device_of(&self, context: *mut c_void) -> Option<u32> {
+        let mut ordinal = 0;
+        // SAFETY: the caller vouches for the context, and the pointer is to a local.
+        (!context.is_null() && unsafe { (self.device_id)(context, &mut ordinal) } == SUCCESS)
+            .then_some(ordinal)
     }
 
     /// API versions ran from 18 to 28 in CUDA 12, and are 13xxxx in CUDA 13. Records of another
@@ -177,7 +194,8 @@ mod tests {
 
     #[test]
     fn layouts_match_nvidias() {
-        same_offsets!(CallbackData, CUpti_CallbackData: site = callbackSite, correlation = correlationId);
+        same_offsets!(CallbackData, CUpti_CallbackData: site = callbackSite, correlation = correlationId,
+            arguments = functionParams, status = functionReturnValue, context = context);
         same_offsets!(KernelRecord, CUpti_ActivityKernel9:
             start = start, end = end, device = deviceId, correlation = correlationId, name = name);
         same_offsets!(CopyRecord, CUpti_ActivityMemcpy5:

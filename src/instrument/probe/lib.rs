@@ -1,18 +1,21 @@
 //! The probe: the library that CUDA (`CUDA_INJECTION64_PATH`) and the Python hook load into the app.
 //!
-//! It is a guest. On the app's threads it only writes to bounded queues, no panic leaves it,
+//! It is a guest. On the app's threads it only writes to bounded queues and tables, no panic leaves it,
 //! and whatever fails makes it do less, never the app.
 
+mod allocations;
 mod buffers;
 mod cupti;
 mod discovery;
 #[path = "../../gpu_events.rs"]
 pub mod gpu_events;
 mod launches;
+mod ledger;
 mod link;
 mod os;
 mod session;
 mod timers;
+mod torch;
 mod tracer;
 #[path = "../wire.rs"]
 mod wire;
@@ -78,6 +81,26 @@ pub unsafe extern "C" fn gpuspan_timer_stop(started: *mut c_void, tag: u64) {
 #[unsafe(no_mangle)]
 pub extern "C" fn gpuspan_step_aside(aside: c_int) {
     with_session(|session| session.step_aside(aside != 0));
+}
+
+/// Says that PyTorch has been loaded.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpuspan_follow_torch() {
+    torch::prepare();
+}
+
+/// PyTorch's OOM observer, with its arguments.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpuspan_out_of_memory(device: u32, requested: u64, allowed: u64, free: u64) {
+    with_session(|session| {
+        torch::observed_shortage(session, device, requested, wire::Room { allowed, free })
+    });
+}
+
+/// Says that the tensor at this address is part of a model.
+#[unsafe(no_mangle)]
+pub extern "C" fn gpuspan_mark_weights(address: u64) {
+    with_session(|session| os::lock(&session.ledger).mark_weights(address));
 }
 
 /// Sends what is left, for a process that is about to end without running exit handlers.

@@ -39,14 +39,17 @@ impl Link {
         }
     }
 
-    pub fn connect_if_due(&mut self) {
+    /// Returns whether a connection was made.
+    pub fn connect_if_due(&mut self) -> bool {
         if self.stream.is_some() || Instant::now() < self.retry_at {
-            return;
+            return false;
         }
         self.retry_at = Instant::now() + RETRY;
-        let Ok(stream) = wire::with_socket_path(&self.path, |path| UnixStream::connect(path)) else { return };
+        let Ok(stream) = wire::with_socket_path(&self.path, |path| UnixStream::connect(path)) else {
+            return false;
+        };
         if stream.set_write_timeout(Some(STALL)).is_err() {
-            return;
+            return false;
         }
         SOCKET.store(stream.as_raw_fd(), Ordering::SeqCst);
         self.stream = Some(stream);
@@ -56,6 +59,7 @@ impl Link {
         for notice in self.notices.clone() {
             self.write(&Message::Notice(notice));
         }
+        true
     }
 
     /// Returns false if the message is lost.

@@ -10,10 +10,11 @@ use std::time::Duration;
 use crate::buffers::Buffers;
 use crate::cupti::Cupti;
 use crate::launches::Note;
+use crate::ledger::Ledger;
 use crate::link::{self, Link};
 use crate::timers::Timers;
 use crate::tracer::Tracer;
-use crate::wire::{self, Message, Tracing};
+use crate::wire::{self, Memory, Message, Room, Tracing};
 use crate::worker::{Command, Worker};
 use crate::{contained, os};
 
@@ -35,6 +36,7 @@ pub struct Session {
     pub control: Mutex<Control>,
     pub buffers: Buffers,
     pub timers: Timers,
+    pub ledger: Mutex<Ledger>,
     pub lost: AtomicU64,
     /// For threads with no tag, in a process that a job started.
     pub inherited_tag: u64,
@@ -71,6 +73,7 @@ impl Session {
             control: Mutex::default(),
             buffers: Buffers::default(),
             timers: Timers::default(),
+            ledger: Mutex::default(),
             lost: AtomicU64::new(0),
             inherited_tag: std::env::var("_GPUSPAN_TAG").ok().and_then(|tag| tag.parse().ok()).unwrap_or(0),
             notes,
@@ -107,9 +110,22 @@ impl Session {
         self.note(Note::Bound { thread: os::thread_ids(), tag, at: os::now() });
     }
 
+    fn tag(&self) -> u64 {
+        Some(TAG.get()).filter(|tag| *tag != 0).unwrap_or(self.inherited_tag)
+    }
+
+    /// This thread's tag without its stage.
+    pub fn owner(&self) -> u64 {
+        self.tag() & !0xff
+    }
+
     pub fn launched(&self, correlation: u32) {
-        let tag = Some(TAG.get()).filter(|tag| *tag != 0).unwrap_or(self.inherited_tag);
-        self.note(Note::Launched { correlation, tag, at: os::now() });
+        self.note(Note::Launched { correlation, tag: self.tag(), at: os::now() });
+    }
+
+    pub fn report_shortage(&self, device: u32, requested: u64, room: Option<Room>, memory: Memory) {
+        let shortage = Message::Shortage { at: os::now(), tag: self.owner(), requested, room, memory };
+        self.command(Command::SendAbout(device, shortage));
     }
 
     fn note(&self, note: Note) {
@@ -119,7 +135,11 @@ impl Session {
     }
 
     pub fn send(&self, message: Message) {
-        if self.commands.try_send(Command::Send(message)).is_err() {
+        self.command(Command::Send(message));
+    }
+
+    fn command(&self, command: Command) {
+        if self.commands.try_send(command).is_err() {
             self.count_lost(1);
         }
     }
@@ -168,6 +188,7 @@ impl Session {
         control.tracer =
             Tracer::start(cupti, control.profiler_ran).inspect_err(|reason| self.fall_back(reason)).ok();
         control.usable = control.tracer.is_some();
+        os::lock(&self.ledger).follow_driver(control.tracer.as_ref().is_some_and(Tracer::sees_allocations));
         let state = if control.usable { Tracing::On } else { Tracing::Off };
         self.send(Message::Tracing { at: os::now(), state });
     }
@@ -185,6 +206,7 @@ impl Session {
             self.send(Message::Tracing { at: os::now(), state: Tracing::Paused });
             tracer.stop();
             self.buffers.write_off();
+            os::lock(&self.ledger).follow_driver(false);
         }
     }
 

@@ -5,7 +5,7 @@ use std::ptr;
 
 use crate::cupti::{self, CallbackData, Cupti, SUCCESS};
 use crate::session::Session;
-use crate::{buffers, contained, os};
+use crate::{allocations, buffers, contained, os};
 
 const KINDS: [u32; 3] = [cupti::KIND_CONCURRENT_KERNEL, cupti::KIND_MEMCPY, cupti::KIND_PEER_MEMCPY];
 const MAX_FUNCTION_ID: u32 = 1024;
@@ -24,7 +24,7 @@ impl Tracer {
         let mut handle = 0;
         // SAFETY: the pointers are to locals and to functions of this library, which is never unloaded.
         unsafe {
-            let subscriber = match (cupti.subscribe)(&mut handle, on_launch, ptr::null_mut()) {
+            let subscriber = match (cupti.subscribe)(&mut handle, on_call, ptr::null_mut()) {
                 SUCCESS => Some(handle),
                 cupti::HAS_SUBSCRIBER if after_profiler => None,
                 cupti::HAS_SUBSCRIBER => {
@@ -60,7 +60,7 @@ impl Tracer {
         // SAFETY: all arguments are plain numbers or our subscription.
         unsafe {
             if let Some(subscriber) = self.subscriber {
-                for id in cupti::driver_launch_ids() {
+                for id in cupti::driver_launch_ids().chain(allocations::ids()) {
                     (cupti.enable_callback)(on.into(), subscriber, cupti::DOMAIN_DRIVER, id);
                 }
                 return;
@@ -75,6 +75,11 @@ impl Tracer {
                 runtime(id, cupti::runtime_launch_ids().any(|launch| launch == id).into());
             }
         }
+    }
+
+    /// API records carry no sizes.
+    pub fn sees_allocations(&self) -> bool {
+        self.subscriber.is_some()
     }
 
     /// Has CUPTI deliver the buffers whose records are complete. It does not wait for the device.
@@ -112,11 +117,13 @@ extern "C" fn wall_clock() -> u64 {
     os::clock(libc::CLOCK_REALTIME)
 }
 
-/// Runs on the app's thread at every launch.
-unsafe extern "C" fn on_launch(_: *mut c_void, domain: u32, _id: u32, data: *const CallbackData) {
-    // SAFETY: for the driver's domain, CUPTI passes its callback data.
-    let data = (domain == cupti::DOMAIN_DRIVER).then(|| unsafe { &*data });
-    if let Some(data) = data.filter(|data| data.site == 0) {
-        contained(|| Session::get().map(|session| session.launched(data.correlation)));
-    }
+/// Runs on the app's thread, before and after every launch and allocation.
+unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *const CallbackData) {
+    contained(|| {
+        let session = Session::get().filter(|_| domain == cupti::DOMAIN_DRIVER)?;
+        // SAFETY: for the driver's domain, CUPTI passes its callback data for that function.
+        let (call, is_memory) =
+            unsafe { (&*data, allocations::on_call(session, session.cupti.get()?, id, &*data)) };
+        (!is_memory && call.site == 0).then(|| session.launched(call.correlation))
+    });
 }

@@ -22,6 +22,8 @@ const CLOCK_NOISE_NS: u64 = 20_000;
 
 pub enum Command {
     Send(Message),
+    /// A message that lacks the name and size of this device.
+    SendAbout(u32, Message),
     Finish(SyncSender<()>),
 }
 
@@ -32,7 +34,8 @@ pub struct Worker {
     commands: Receiver<Command>,
     launches: Launches,
     clock_offset: i64,
-    device_uuids: BTreeMap<u32, String>,
+    /// UUID and size, by ordinal.
+    devices: BTreeMap<u32, (String, Option<u64>)>,
     finishing: Option<SyncSender<()>>,
 }
 
@@ -43,13 +46,15 @@ impl Worker {
         notes: Receiver<Note>,
         commands: Receiver<Command>,
     ) -> Self {
-        let (launches, device_uuids) = Default::default();
-        Self { session, link, notes, commands, launches, clock_offset: 0, device_uuids, finishing: None }
+        let (launches, devices) = Default::default();
+        Self { session, link, notes, commands, launches, clock_offset: 0, devices, finishing: None }
     }
 
     pub fn run(mut self) {
         while self.finishing.is_none() {
-            self.link.connect_if_due();
+            if self.link.connect_if_due() {
+                os::lock(&self.session.ledger).mark_all_changed();
+            }
             // The hook's messages go out at once, so that a crash loses none.
             let next_round = Instant::now() + ROUND;
             while let Some(left) = next_round.checked_duration_since(Instant::now())
@@ -73,6 +78,7 @@ impl Worker {
     fn obey(&mut self, command: Command) {
         match command {
             Command::Send(message) => self.send(&message, 1),
+            Command::SendAbout(ordinal, message) => self.send_about(ordinal, message),
             Command::Finish(done) => self.finishing = Some(done),
         }
     }
@@ -83,12 +89,25 @@ impl Worker {
         }
     }
 
+    fn device(&mut self, ordinal: u32) -> (String, Option<u64>) {
+        self.devices.entry(ordinal).or_insert_with(|| describe_device(ordinal)).clone()
+    }
+
+    fn send_about(&mut self, ordinal: u32, mut message: Message) {
+        if let Message::Memory(memory) | Message::Shortage { memory, .. } = &mut message {
+            (memory.device, memory.capacity) = self.device(ordinal);
+        }
+        self.send(&message, 1);
+    }
+
     /// Returns the time up to which CUPTI has delivered.
     fn round(&mut self) -> u64 {
         let started = os::now();
         while let Ok(command) = self.commands.try_recv() {
             self.obey(command);
         }
+        let changes = os::lock(&self.session.ledger).take_changes();
+        changes.into_iter().for_each(|(ordinal, memory)| self.send_about(ordinal, Message::Memory(memory)));
         let (records, oldest_lent) = {
             let control = os::lock(&self.session.control);
             if let Some(tracer) = &control.tracer {
@@ -147,7 +166,7 @@ impl Worker {
             self.link.names_sent += 1;
         }
         for ((ordinal, is_copy), operations) in groups {
-            let device = self.device_uuids.entry(ordinal).or_insert_with(|| device_uuid(ordinal)).clone();
+            let (device, _) = self.device(ordinal);
             for chunk in operations.chunks(OPERATIONS_PER_MESSAGE) {
                 let (kernels, copies) =
                     if is_copy { (Vec::new(), chunk.to_vec()) } else { (chunk.to_vec(), Vec::new()) };
@@ -159,7 +178,14 @@ impl Worker {
 }
 
 /// Ordinals depend on `CUDA_VISIBLE_DEVICES`, so only the UUID means the same to NVML.
-fn device_uuid(ordinal: u32) -> String {
-    let uuid = contained(|| device::get(ordinal as i32).and_then(device::get_uuid).ok());
-    uuid.map_or_else(|| format!("cuda:{ordinal}"), |uuid| wire::device_uuid(uuid.bytes))
+fn describe_device(ordinal: u32) -> (String, Option<u64>) {
+    let found = contained(|| {
+        // PyTorch's pool may be another vendor's.
+        os::open_library(c"libcuda.so.1", true)?;
+        let handle = device::get(ordinal as i32).ok()?;
+        // SAFETY: the handle is the driver's own.
+        let size = unsafe { device::total_mem(handle) }.ok();
+        Some((wire::device_uuid(device::get_uuid(handle).ok()?.bytes), size.map(|size| size as u64)))
+    });
+    found.unwrap_or_else(|| (format!("cuda:{ordinal}"), None))
 }

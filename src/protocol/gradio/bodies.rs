@@ -56,6 +56,7 @@ pub struct Said {
     pub is_null: bool,
     success: bool,
     has_output: bool,
+    pub has_reason: bool,
     has_is_generating: bool,
     duration: Option<Nanos>,
     rpc_outcome: Option<Outcome>,
@@ -64,6 +65,7 @@ pub struct Said {
 impl Picker for Said {
     fn pick(&mut self, path: Path<'_>, token: Token<'_>) {
         self.has_output |= path.depth() > 1 && path.is_within(&["output"]);
+        self.has_reason |= token != Token::Null && (path.is(&["output", "error"]) || path.is(&["error"]));
         match token {
             Token::Null if path.depth() == 0 => self.is_null = true,
             Token::Text(text) if path.is(&["msg"]) => self.msg = Some(text.to_owned()),
@@ -90,21 +92,21 @@ impl Said {
     /// and in a failure, `duration` is how long the browser shows the message.
     pub fn completion(&self) -> Verdict {
         match (self.success, self.has_output) {
-            (true, true) => Verdict { outcome: Outcome::Ok, function_ns: self.duration },
-            (true, false) => Verdict { outcome: Outcome::Cancelled, function_ns: None },
-            (false, _) => Verdict { outcome: Outcome::Error, function_ns: None },
+            (true, true) => Verdict::new(Outcome::Ok, self.duration),
+            (true, false) => Verdict::new(Outcome::Cancelled, None),
+            (false, _) => Verdict::new(Outcome::Error, None),
         }
     }
 
     /// Of an answer that has the shape of a successful `/run`.
     pub fn direct_result(&self) -> Option<Verdict> {
-        let verdict = Verdict { outcome: Outcome::Ok, function_ns: self.duration };
+        let verdict = Verdict::new(Outcome::Ok, self.duration);
         (self.has_is_generating && self.duration.is_some()).then_some(verdict)
     }
 
     /// Of a JSON-RPC response.
     pub fn tool_result(&self) -> Option<Verdict> {
-        Some(Verdict { outcome: self.rpc_outcome?, function_ns: None })
+        Some(Verdict::new(self.rpc_outcome?, None))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use super::bodies::Said;
 use crate::model::{Digest, End, Outcome, QueueEvent, Verdict};
+use crate::protocol::excerpt::Excerpt;
 use crate::protocol::json::Scanner;
 use crate::protocol::privacy::Salt;
 use crate::protocol::sse::{Piece, Splitter};
@@ -26,6 +27,7 @@ pub struct Stream {
     channel: Option<Digest>,
     splitter: Splitter,
     message: Scanner<Said>,
+    excerpt: Excerpt,
     /// The first data of an MCP session, a URL that names it.
     endpoint: Vec<u8>,
     /// Set once the app has said how the stream ends.
@@ -55,6 +57,7 @@ impl Stream {
             channel,
             splitter: Splitter::default(),
             message: Scanner::default(),
+            excerpt: Excerpt::default(),
             endpoint: Vec::new(),
             closing: None,
             reply: None,
@@ -67,13 +70,26 @@ impl Stream {
             Piece::Data(data) if self.kind == Kind::McpSession && self.channel.is_none() => {
                 self.endpoint.extend(data.iter().take(MAX_ENDPOINT_BYTES - self.endpoint.len()));
             }
-            Piece::Data(data) => self.message.feed(data),
+            Piece::Data(data) => {
+                self.message.feed(data);
+                self.excerpt.feed(data);
+            }
             Piece::End(event_type) => {
                 let said = self.message.finish();
                 self.read(event_type, &said).into_iter().for_each(&mut *emit);
+                self.excerpt.clear();
             }
         });
         self.splitter = splitter;
+    }
+
+    fn explained(&self, verdict: Verdict, said: &Said) -> Verdict {
+        match verdict.outcome {
+            Outcome::Error => {
+                Verdict { has_reason: said.has_reason, failure: self.excerpt.failure(), ..verdict }
+            }
+            _ => verdict,
+        }
     }
 
     fn read(&mut self, event_type: &[u8], said: &Said) -> Option<QueueEvent> {
@@ -89,11 +105,11 @@ impl Stream {
                 self.closing = Some(Closing::Orderly);
                 Some(QueueEvent::Finished {
                     ticket: self.channel?,
-                    verdict: Verdict { outcome, function_ns: None },
+                    verdict: self.explained(Verdict::new(outcome, None), said),
                 })
             }
             Kind::McpReply => {
-                self.reply = said.tool_result().or(self.reply);
+                self.reply = said.tool_result().map(|verdict| self.explained(verdict, said)).or(self.reply);
                 None
             }
             Kind::McpSession if self.channel.is_none() => {
@@ -104,7 +120,7 @@ impl Stream {
             }
             Kind::McpSession => {
                 let ticket = rpc_ticket(&self.salt, self.channel?, said.rpc_id.as_ref()?);
-                Some(QueueEvent::Finished { ticket, verdict: said.tool_result()? })
+                Some(QueueEvent::Finished { ticket, verdict: self.explained(said.tool_result()?, said) })
             }
         }
     }
@@ -114,7 +130,10 @@ impl Stream {
         match said.msg.as_deref()? {
             "process_starts" => return Some(QueueEvent::Started { ticket: ticket()? }),
             "process_completed" => {
-                return Some(QueueEvent::Finished { ticket: ticket()?, verdict: said.completion() });
+                return Some(QueueEvent::Finished {
+                    ticket: ticket()?,
+                    verdict: self.explained(said.completion(), said),
+                });
             }
             "close_stream" => self.closing = Some(Closing::Orderly),
             "unexpected_error" => self.closing = Some(Closing::Failed),

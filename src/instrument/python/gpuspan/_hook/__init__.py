@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 
 from . import exits, targets
-from .patching import when_imported
+from .patching import before_import, when_imported
 
 # The app's module, and the function of ours that patches it.
 PATCHES = {
@@ -34,6 +34,7 @@ PATCHES_FOR_JOBS = {
     "multiprocessing.pool": "processes.patch_pool",
     "concurrent.futures.process": "processes.patch_executor",
 }
+PATCHES_FOR_MEMORY = {"torch.cuda": "memory.patch_cuda", "torch.nn.modules.module": "memory.patch_module"}
 
 
 def install() -> None:
@@ -42,6 +43,10 @@ def install() -> None:
     exits.patch_os()
     for module, patch in PATCHES.items():
         when_imported(module, patch)
+    if os.environ.get("_GPUSPAN_CUDA"):
+        before_import("torch", "memory.before_torch")
+        for module, patch in PATCHES_FOR_MEMORY.items():
+            when_imported(module, patch)
     if os.environ.get("_GPUSPAN_MOVE_PORT"):
         when_imported("socket", "ports.patch_socket")
     for module in targets.modules():

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from . import probe
+from . import inputs, probe
 from .binding import Bound
 from .jobs import CarryOut, begin, phase
 from .patching import warn_once
@@ -142,8 +142,27 @@ def patch_blocks(blocks: Any) -> None:
             return await Bound(original(*args, **kwargs))
 
     blocks.Blocks.process_api = process_api
-    blocks.Blocks.preprocess_data = _as_phase("preprocess", blocks.Blocks.preprocess_data)
+    blocks.Blocks.preprocess_data = _as_phase("preprocess", _with_sizes(blocks.Blocks.preprocess_data))
     blocks.Blocks.postprocess_data = _as_phase("postprocess", blocks.Blocks.postprocess_data)
+
+
+def _with_sizes(preprocess: Function) -> Function:
+    """Version 3's is not a coroutine function."""
+
+    def report(blocks: Any, args: tuple[Any, ...], values: Any) -> Any:
+        with contextlib.suppress(Exception):
+            function = blocks.fns[args[0]] if isinstance(args[0], int) else args[0]
+            if (scope := live_scope()) and (sizes := inputs.describe(function.inputs, values)):
+                probe.send("input", tag=scope.work.tag, size=sizes)
+        return values
+
+    def plain(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return report(self, args, preprocess(self, *args, **kwargs))
+
+    async def coroutine(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return report(self, args, await preprocess(self, *args, **kwargs))
+
+    return functools.wraps(preprocess)(coroutine if inspect.iscoroutinefunction(preprocess) else plain)
 
 
 def patch_utils(utils: Any) -> None:

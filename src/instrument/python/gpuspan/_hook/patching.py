@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 ThreadLocal = _local
 
 _warned: set[str] = set()
+_preparations: dict[str, str] = {}
 
 
 def say_once(warning: str) -> None:
@@ -53,6 +54,8 @@ class _Loader:
         module.__loader__ = self._loader
         if module.__spec__ is not None:
             module.__spec__.loader = self._loader
+        if module.__name__ in _preparations:
+            _apply(_preparations[module.__name__], module)
         self._loader.exec_module(module)
         for patch in self._patches:
             _apply(patch, module)
@@ -90,3 +93,9 @@ def when_imported(module: str, patch: str) -> None:
     _finder.patches.setdefault(module, []).append(patch)
     if module in sys.modules:
         _apply(patch, sys.modules[module])
+
+
+def before_import(module: str, preparation: str) -> None:
+    """As `when_imported`, but before the module's code runs. It must follow a call of that."""
+    _preparations[module] = preparation
+    _finder.patches.setdefault(module, [])

@@ -1,4 +1,4 @@
-"""Calls into the probe library, which is loaded at the first job. If it cannot be, they do nothing."""
+"""Calls into the probe library, which is loaded at the first need. If it cannot be, they do nothing."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 
 from .patching import warn_once
 
-_USES_EVENTS = bool(os.environ.get("_GPUSPAN_EVENTS"))
+_USES_EVENTS = bool(os.environ.get("_GPUSPAN_CUDA"))
 
 
 @functools.cache
@@ -27,6 +27,8 @@ def _load() -> tuple[ctypes.PyDLL, ctypes.CDLL] | None:
         return None
     quick.gpuspan_bind.argtypes = [ctypes.c_uint64]
     quick.gpuspan_send.argtypes = [ctypes.c_char_p]
+    quick.gpuspan_mark_weights.argtypes = [ctypes.c_uint64]
+    quick.gpuspan_out_of_memory.argtypes = [ctypes.c_uint32, *[ctypes.c_uint64] * 3]
     slow.gpuspan_timer_start.restype = ctypes.c_void_p
     slow.gpuspan_timer_stop.argtypes = [ctypes.c_void_p, ctypes.c_uint64]
     return quick, slow
@@ -57,6 +59,27 @@ def stop_timer(timer: int | None, tag: int) -> None:
 def step_aside(aside: bool) -> None:
     if library := _load():
         library[1].gpuspan_step_aside(int(aside))
+
+
+def stand_before_torch() -> None:
+    """Libraries loaded from now on find the probe's functions before PyTorch's of the same name."""
+    if _load():
+        ctypes.CDLL(os.environ["_GPUSPAN_LIBRARY"], os.RTLD_GLOBAL)
+
+
+def follow_torch() -> None:
+    if library := _load():
+        library[1].gpuspan_follow_torch()
+
+
+def out_of_memory(device: int, requested: int, allowed: int, free: int, *_: object) -> None:
+    if library := _load():
+        library[0].gpuspan_out_of_memory(device, requested, allowed, free)
+
+
+def mark_weights(address: int) -> None:
+    if library := _load():
+        library[0].gpuspan_mark_weights(address)
 
 
 def finish() -> None:

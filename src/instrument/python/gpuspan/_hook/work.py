@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from . import probe
 
 MAX_STAGES = 32
+MAX_CAUSES = 4
+MESSAGE_END_CHARS = 4096
 # How long the threads of a job that was cut short are still charged to it.
 HELPER_SECONDS = 60
 HOST_FIGURES = (
@@ -46,9 +48,22 @@ def live_scope() -> Scope | None:
 def _error_type(error: BaseException) -> str:
     """The class alone: the message may quote the user's input."""
     kind = type(error)
-    if kind.__name__ == "OutOfMemoryError" and kind.__module__.startswith(("torch", "cupy")):
-        return "gpu_out_of_memory"
     return kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _messages(error: BaseException | None) -> list[str]:
+    """Of the exception and those that led to it, for the sidecar to read a failure from and drop."""
+    messages: list[str] = []
+    while error is not None and len(messages) < MAX_CAUSES:
+        text = ""
+        with contextlib.suppress(Exception):
+            text = str(error)
+        # Some libraries put the cause first and a long trace after it, and others the reverse.
+        if len(text) > 2 * MESSAGE_END_CHARS:
+            text = f"{text[:MESSAGE_END_CHARS]}\n{text[-MESSAGE_END_CHARS:]}"
+        messages.append(f"{_error_type(error)}: {text}")
+        error = error.__cause__ or error.__context__
+    return messages
 
 
 class Work:
@@ -87,6 +102,7 @@ class Work:
             self._outcome = "cancelled"
         else:
             self._outcome, self._error_type = "error", _error_type(error)
+            probe.send("raised", tag=self.tag, messages=_messages(error))
 
     def stage_tag(self, parent: int, name: str) -> int | None:
         """`None` past the limit, and for a stage that is entered again from within itself."""

@@ -1,0 +1,296 @@
+//! An incident in sentences.
+
+use super::KILLED;
+use super::diagnosis::Diagnosis;
+use super::dossier::Dossier;
+use crate::attribution::memory::Scene;
+use crate::model::{
+    AllocatorSetting, Cause, Confidence, Curve, Failure, FailureKind, Holder, HolderKind, MAX_TEXT_BYTES,
+    Party, Source, TraceId, clip, printable, size,
+};
+
+const HOLDERS_PRINTED: usize = 6;
+const CULPRITS_NAMED: usize = 2;
+const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+
+const HOST_ADVICE: &str = "This is the machine's RAM, not the GPU's. Raise the container's memory limit, run fewer requests at once, or read large inputs in pieces.";
+const FAULT_ADVICE: &str = "The process cannot use the GPU until it is restarted. To find the kernel, run that input with CUDA_LAUNCH_BLOCKING=1.";
+const XID_ADVICE: &str = "Look the code up in NVIDIA's Xid catalog. The card may need a reset, or replacing.";
+
+pub fn name(kind: FailureKind) -> &'static str {
+    match kind {
+        FailureKind::DeviceOom => "gpu out of memory",
+        FailureKind::HostOom => "host out of memory",
+        FailureKind::DeviceFault => "gpu fault",
+        FailureKind::Crash => "app crash",
+    }
+}
+
+/// For example `transcribe 91c0ab12… (310 MB upload, another user)`.
+fn request(label: &str, party: &Party, victim: Option<&Party>) -> String {
+    let users = victim
+        .filter(|victim| victim.span_id != party.span_id)
+        .and_then(|victim| victim.user.as_ref().zip(party.user.as_ref()));
+    let whose = users.map(|(ours, theirs)| if ours == theirs { "the same user" } else { "another user" });
+    let notes: Vec<_> = party.input.as_deref().into_iter().chain(whose).collect();
+    if notes.is_empty() { label.to_owned() } else { format!("{label} ({})", notes.join(", ")) }
+}
+
+pub fn holder(holder: &Holder) -> String {
+    match (holder.kind, &holder.request) {
+        (HolderKind::Victim, _) => format!("{}, the victim", holder.label),
+        (HolderKind::Running, _) => format!("{}, running", holder.label),
+        (HolderKind::Finished, _) if holder.has_failed => format!("{}, failed earlier", holder.label),
+        (HolderKind::Finished, _) => format!("{}, finished", holder.label),
+        (HolderKind::Untagged, Some(_)) => format!("a library's pool or a leak, grown by {}", holder.label),
+        _ => holder.label.clone(),
+    }
+}
+
+/// As `victim` would be told it; by default, the first.
+pub fn explanation(dossier: &Dossier, victim: Option<&Party>) -> String {
+    let case = &dossier.case;
+    let victim = victim.or(dossier.victims.first().map(|victim| &victim.party));
+    let who = victim.map_or("The app".to_owned(), |party| request(&party.short_name(), party, None));
+    let shortage = |memory: &str| match case.requested() {
+        Some(bytes) => format!("{who} failed to get {} of {memory}.", size(bytes)),
+        None => format!("{who} ran out of {memory}."),
+    };
+    let in_flight = victim.map_or(String::new(), |_| format!(" while it worked on {who}"));
+    let death = case.death.map(|status| format!("The app {}", ending(status)));
+    let mut sentences = match case.kind() {
+        FailureKind::DeviceOom if dossier.confidence() == Confidence::Suspected => vec![
+            format!(
+                "{who} failed without a reason while the card was full, so it is suspected of running out of GPU memory."
+            ),
+            "To be sure, start the app with `gpuspan run`, or give --log-file.".to_owned(),
+        ],
+        FailureKind::DeviceOom => {
+            let why = case.scene.as_ref().zip(dossier.diagnosis.as_ref());
+            let setting = case.failure.figures.setting;
+            [shortage("GPU memory")]
+                .into_iter()
+                .chain(
+                    why.into_iter().flat_map(|(scene, diagnosis)| reason(scene, diagnosis, victim, setting)),
+                )
+                .collect()
+        }
+        FailureKind::HostOom if case.sources.contains(&Source::Kernel) => {
+            return clip(
+                &format!("The kernel killed the app for lack of memory{in_flight}. {HOST_ADVICE}"),
+                MAX_TEXT_BYTES,
+            );
+        }
+        FailureKind::HostOom => vec![shortage("host memory"), HOST_ADVICE.to_owned()],
+        FailureKind::DeviceFault => match (case.xid, victim) {
+            (Some(code), None) => vec![format!("The driver reported Xid {code}."), XID_ADVICE.to_owned()],
+            (xid, _) => vec![
+                format!(
+                    "{who} met a fault of the GPU{}.",
+                    xid.map_or(String::new(), |code| format!(" (Xid {code})"))
+                ),
+                "Faults are reported late, so the kernel may have been another request's.".to_owned(),
+                FAULT_ADVICE.to_owned(),
+            ],
+        },
+        FailureKind::Crash => {
+            let advice = match case.death.flatten() {
+                Some(KILLED) => {
+                    "The kernel counted no kill for memory, so look for a supervisor, a health check or a person."
+                }
+                _ => "Its last output may say why. `gpuspan run --restart` brings it back.",
+            };
+            return clip(&format!("{}{in_flight}. {advice}", death.unwrap_or_default()), MAX_TEXT_BYTES);
+        }
+    };
+    sentences.extend(death.map(|death| format!("{death}.")));
+    clip(&sentences.join(" "), MAX_TEXT_BYTES)
+}
+
+fn ending(status: Option<u8>) -> String {
+    let signal = |number| match number {
+        4 => "SIGILL".to_owned(),
+        6 => "SIGABRT".to_owned(),
+        7 => "SIGBUS".to_owned(),
+        9 => "SIGKILL".to_owned(),
+        11 => "SIGSEGV".to_owned(),
+        15 => "SIGTERM".to_owned(),
+        other => format!("signal {other}"),
+    };
+    match status {
+        Some(status @ 129..=192) => format!("was killed by {}", signal(status - 128)),
+        Some(status) => format!("exited with status {status}"),
+        None => "died or broke its connections off".to_owned(),
+    }
+}
+
+/// Why memory ran out, and what to change.
+fn reason(
+    scene: &Scene,
+    diagnosis: &Diagnosis,
+    victim: Option<&Party>,
+    setting: Option<AllocatorSetting>,
+) -> Vec<String> {
+    let limit = scene.binding_limit().map(|(limit, _)| limit);
+    let whole = match (limit, scene.capacity) {
+        (Some(limit), _) => format!("the {} that the process is allowed", size(limit)),
+        (None, capacity) => capacity.map_or("the card".to_owned(), size),
+    };
+    let culprits = &diagnosis.culprits;
+    let mut names: Vec<_> = (culprits.iter().take(CULPRITS_NAMED))
+        .map(|culprit| {
+            culprit
+                .request
+                .as_ref()
+                .map_or(culprit.label.clone(), |party| request(&culprit.label, party, victim))
+        })
+        .collect();
+    names.extend(
+        (culprits.len() > CULPRITS_NAMED).then(|| format!("{} others", culprits.len() - CULPRITS_NAMED)),
+    );
+    let (names, held) = (
+        names.join(" and "),
+        size(culprits.iter().map(|culprit| culprit.bytes).fold(0, u64::saturating_add)),
+    );
+    let main = culprits.first().and_then(|culprit| culprit.request.as_ref());
+    let smaller = |party: Option<&Party>| match party.and_then(|party| party.input.as_deref()) {
+        Some(input) if input.contains("audio") => "split long audio",
+        Some(input) if input.contains("image") => "scale large images down",
+        _ => "use smaller inputs or batches",
+    };
+    let alone = scene.requested.map(|_| "Alone it would have fit.".to_owned());
+    let (what, alone, advice) = match diagnosis.cause {
+        Cause::OwnDemand => {
+            let fixed = scene.held(&[HolderKind::Baseline, HolderKind::Overhead]);
+            let beside = if scene.held(&[HolderKind::Baseline]) > 0 {
+                format!(", beside {} for the model and CUDA", size(fixed))
+            } else {
+                String::new()
+            };
+            let verdict = if diagnosis.is_sufficient {
+                "It would not fit even alone."
+            } else {
+                "Nobody else held enough to blame."
+            };
+            let what = format!("It needed at least {} of {whole}{beside}.", size(scene.demand()));
+            (what, Some(verdict.to_owned()), format!("Lower the precision, or {}.", smaller(victim)))
+        }
+        Cause::ConcurrentRequests => {
+            let turns = match main.zip(victim) {
+                Some((main, _)) if !main.name.starts_with("gradio") => "Run fewer requests at once",
+                Some((main, victim)) if main.name != victim.name => {
+                    "Give both functions one concurrency_id with concurrency_limit=1,"
+                }
+                _ => "Set concurrency_limit=1",
+            };
+            let verb = if culprits.len() == 1 { "was" } else { "were" };
+            (
+                format!("{names} {verb} holding {held} of {whole}."),
+                alone,
+                format!("{turns} or {}.", smaller(main)),
+            )
+        }
+        Cause::RetainedMemory => {
+            let advice = match culprits.first().is_some_and(|culprit| culprit.has_failed) {
+                true => "A failed request's tensors live as long as its traceback, which Gradio keeps. Catch the exception in the function, and raise a new one after the except block.".to_owned(),
+                false => format!("Look for tensors that {} leaves in a global, a cache or session state, and free them or move them to the CPU.", main.map_or("it", Party::function)),
+            };
+            (format!("{names} had finished but still held {held} of {whole}."), alone, advice)
+        }
+        Cause::OtherProcess => (
+            format!("{held} of {whole} was held by {names}."),
+            alone,
+            "Stop it, or give the app another card with CUDA_VISIBLE_DEVICES.".to_owned(),
+        ),
+        Cause::Fragmentation => {
+            let setting = setting.or(scene.setting).unwrap_or(AllocatorSetting::CudaAllocConf).as_str();
+            let what = format!(
+                "PyTorch had {} reserved but unused, in pieces too small for it.",
+                size(scene.held(&[HolderKind::Cached]))
+            );
+            (what, None, format!("Set {setting}."))
+        }
+        Cause::MemoryLimit => {
+            let what =
+                format!("That is past {whole}, though the card had {} free.", size(scene.free.unwrap_or(0)));
+            (what, None, "Raise set_per_process_memory_fraction, or remove it.".to_owned())
+        }
+        Cause::Unknown => {
+            let free =
+                scene.free.map_or(String::new(), |free| format!("{} of {whole} was free. ", size(free)));
+            let has_probe = scene.held(&[HolderKind::Baseline, HolderKind::Victim, HolderKind::Running]) > 0;
+            let advice = match has_probe {
+                true => "Memory of threads that serve several requests has no owner.",
+                false => "Each request's own memory is followed for CUDA apps under `gpuspan run`.",
+            };
+            (format!("{free}The evidence points at no one cause."), None, advice.to_owned())
+        }
+    };
+    [Some(what), alone, Some(advice)].into_iter().flatten().collect()
+}
+
+/// What a message alone allows one to say: the cause, and sentences.
+pub fn explain_message(failure: &Failure) -> (Option<Cause>, Vec<String>) {
+    match failure.kind {
+        FailureKind::DeviceOom => {
+            let scene = Scene::of_figures(&failure.figures);
+            let diagnosis = scene.diagnose();
+            (Some(diagnosis.cause), reason(&scene, &diagnosis, None, None))
+        }
+        FailureKind::HostOom => (None, vec![HOST_ADVICE.to_owned()]),
+        FailureKind::DeviceFault => (None, vec![FAULT_ADVICE.to_owned()]),
+        FailureKind::Crash => (None, Vec::new()),
+    }
+}
+
+/// Lines for the terminal. `announced` is how many victims, and whether a death, it has been told of.
+pub fn news(dossier: &Dossier, trace: TraceId, announced: Option<(u64, bool)>) -> Vec<String> {
+    let (case, name) = (&dossier.case, name(dossier.case.kind()));
+    let mut lines = Vec::new();
+    if let Some((victims, knew_of_death)) = announced {
+        if let Some(status) = case.death.filter(|_| !knew_of_death) {
+            lines.push(format!("{name}, incident {}: the app {}", dossier.id, ending(status)));
+        }
+        // At each doubling, so that a flood of failures is not one of lines too.
+        if dossier.victim_count.next_power_of_two() > victims.next_power_of_two()
+            || (victims == 0 && dossier.victim_count > 0)
+        {
+            lines.push(format!(
+                "{name}, incident {}: it has now hit {} requests",
+                dossier.id, dossier.victim_count
+            ));
+        }
+        return lines;
+    }
+    let handled = (dossier.is_handled() == Some(true)).then_some("handled by the app");
+    let notes = [dossier.cause().map(Cause::as_str), Some(dossier.confidence().as_str()), handled];
+    let notes: Vec<_> = notes.into_iter().flatten().collect();
+    lines.push(format!("{name} ({}): {}", notes.join(", "), explanation(dossier, None)));
+    if let Some(scene) = &case.scene {
+        lines.extend(
+            scene
+                .holders
+                .iter()
+                .take(HOLDERS_PRINTED)
+                .map(|held| format!("  {:>9}  {}", size(held.bytes), holder(held))),
+        );
+        lines.extend(
+            scene.curve.as_ref().zip(scene.capacity).and_then(|(curve, capacity)| sparkline(curve, capacity)),
+        );
+    }
+    let others = if dossier.victim_count > 1 {
+        format!("{} requests hit, ", dossier.victim_count)
+    } else {
+        String::new()
+    };
+    lines.push(format!("  {others}incident {}, trace {trace}", dossier.id));
+    lines.iter().map(|line| printable(line)).collect()
+}
+
+fn sparkline(curve: &Curve, capacity: u64) -> Option<String> {
+    let seconds = *curve.ms_before.first().filter(|ms| **ms >= 1000)? / 1000;
+    let bar = |bytes: u64| {
+        BARS[((bytes as f64 / capacity as f64 * BARS.len() as f64) as usize).min(BARS.len() - 1)]
+    };
+    Some(format!("  memory in the {seconds} s before: {}", curve.totals().map(bar).collect::<String>()))
+}

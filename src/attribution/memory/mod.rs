@@ -1,0 +1,135 @@
+//! Who holds the memory of each device, now and over the last minute.
+
+mod book;
+mod card;
+mod leaks;
+mod scene;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+pub use self::book::WorkMemory;
+use self::book::{Book, Finished};
+use self::card::Card;
+pub use self::leaks::Leak;
+use self::leaks::Leaks;
+pub use self::scene::Scene;
+use super::job::Work;
+use crate::model::{DeviceEvent, MILLISECOND, Memory, Nanos, Party, Share, Tag};
+
+/// A probe reports every 50 ms, so this long after a work's end its last change is known.
+const LAST_REPORT: Nanos = 100 * MILLISECOND;
+const MAX_CARDS: usize = 256;
+
+#[derive(Default)]
+pub struct Accounts {
+    /// By device UUID.
+    cards: BTreeMap<String, Card>,
+    leaks: Leaks,
+}
+
+impl Accounts {
+    fn card(&mut self, uuid: &str) -> Option<&mut Card> {
+        if !self.cards.contains_key(uuid) && self.cards.len() < MAX_CARDS {
+            self.cards.insert(uuid.to_owned(), Card::default());
+        }
+        self.cards.get_mut(uuid)
+    }
+
+    fn books_of(&mut self, probe: u32) -> impl Iterator<Item = &mut Book> {
+        self.cards.values_mut().filter_map(move |card| card.books.get_mut(&probe))
+    }
+
+    pub fn device_event(&mut self, at: Nanos, event: &DeviceEvent) {
+        if let DeviceEvent::Found(info) = event
+            && let Some(card) = self.card(&info.uuid.clone().unwrap_or_else(|| info.index.to_string()))
+        {
+            (card.index, card.total) = (Some(info.index), info.memory_total_bytes);
+        }
+        for card in self.cards.values_mut() {
+            match event {
+                DeviceEvent::Read { index, reading } if card.index == Some(*index) => {
+                    reading.memory_used_bytes.into_iter().for_each(|used| card.read(at, used))
+                }
+                DeviceEvent::Holders { index, processes } if card.index == Some(*index) => {
+                    card.processes.clone_from(processes)
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn report(
+        &mut self,
+        at: Nanos,
+        probe: u32,
+        pid: u32,
+        memory: &Memory,
+        works: &mut HashMap<Tag, Work>,
+    ) {
+        let is_current = |work: &Work| work.ended.as_ref().is_none_or(|end| at <= end.at + LAST_REPORT);
+        let is_idle = !works.values().any(is_current);
+        let Some(card) = self.card(&memory.device) else { return };
+        let book = card.books.entry(probe).or_insert_with(|| Book::new(pid));
+        let untagged_growth = book.update(memory, is_idle);
+        for work in works.values_mut().filter(|work| is_current(work) && work.probe == probe) {
+            work.memory.see_process(memory.pool, book.follows_driver(), untagged_growth);
+        }
+        card.add_point(at);
+        for share in &memory.shares {
+            let Some(work) = works.get_mut(&share.tag).filter(|work| is_current(work)) else { continue };
+            let books = self.cards.values().flat_map(|card| card.books.values());
+            let held = books.map(|book| book.held_by(share.tag)).fold(0, u64::saturating_add);
+            work.memory.see_share(share, held, memory.pool.is_some());
+        }
+    }
+
+    /// For a report that lists every holder, and so says that the others hold nothing.
+    pub fn report_all(
+        &mut self,
+        at: Nanos,
+        probe: u32,
+        pid: u32,
+        memory: &Memory,
+        works: &mut HashMap<Tag, Work>,
+    ) {
+        let listed: HashSet<_> = memory.shares.iter().map(|share| share.tag).collect();
+        let book = self.cards.get(&memory.device).and_then(|card| card.books.get(&probe));
+        let gone = book.into_iter().flat_map(|book| book.shares.keys()).filter(|tag| !listed.contains(tag));
+        let mut whole = memory.clone();
+        whole.shares.extend(gone.map(|&tag| Share { tag, held: 0, weights: 0, peak: 0 }));
+        self.report(at, probe, pid, &whole, works);
+    }
+
+    /// A work that allocates nothing is in no report.
+    pub fn began(&mut self, work: &mut Work) {
+        for book in self.books_of(work.probe) {
+            work.memory.see_process(book.pool_now(), book.follows_driver(), 0);
+        }
+    }
+
+    pub fn probe_left(&mut self, at: Nanos, probe: u32) {
+        for card in self.cards.values_mut() {
+            if card.books.remove(&probe).is_some() {
+                card.add_point(at);
+            }
+        }
+    }
+
+    /// Remembers an emitted job for as long as it holds memory, and says if its function leaks.
+    pub fn job_left(&mut self, party: &Party, works: &[&Work], has_failed: bool) -> Option<Leak> {
+        for book in self.cards.values_mut().flat_map(|card| card.books.values_mut()) {
+            for work in works {
+                let retained = work.memory.retained;
+                book.remember(work.tag, || Finished { party: party.clone(), has_failed, retained });
+            }
+        }
+        let is_exact = works.iter().find_map(|work| work.memory.is_pooled)?;
+        let held = |card: &Card| {
+            card.books.values().map(|book| book.retained_by(&party.name)).fold(0, u64::saturating_add)
+        };
+        let (card, total) =
+            self.cards.values().map(|card| (card, held(card))).max_by_key(|(_, total)| *total)?;
+        let own = works.iter().map(|work| work.memory.retained).fold(0, u64::saturating_add);
+        self.leaks.call_ended(&party.name, own, total, card.headroom(), is_exact)
+    }
+}

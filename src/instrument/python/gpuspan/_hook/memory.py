@@ -1,0 +1,49 @@
+"""Lets the probe see into PyTorch's memory pool."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+from . import probe
+from .work import live_scope
+
+
+def before_torch(_module: Any) -> None:
+    probe.stand_before_torch()
+
+
+def patch_cuda(cuda: Any) -> None:
+    probe.follow_torch()
+
+    def observe() -> None:
+        # Other allocators have no observers, and an error here would fail the app's CUDA start-up.
+        with contextlib.suppress(Exception):
+            __import__("torch")._C._cuda_attach_out_of_memory_observer(probe.out_of_memory)
+
+    # Attaching it now would start CUDA, and then the app could no longer fork.
+    cuda._lazy_call(observe)
+
+
+def _mark(tensor: Any) -> None:
+    # Fake and wrapped tensors have no memory of their own, and complain when asked for it.
+    with contextlib.suppress(Exception):
+        if type(tensor).__name__ in ("Parameter", "Tensor") and tensor.is_cuda:
+            probe.mark_weights(tensor.untyped_storage().data_ptr())
+
+
+def patch_module(module: Any) -> None:
+    """A model that the first request loads is the app's baseline, and no leak of that request."""
+    original = module.Module._apply
+
+    @functools.wraps(original)
+    def apply(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        moved = original(self, *args, **kwargs)
+        if live_scope():
+            for tensor in (*self._parameters.values(), *self._buffers.values()):
+                _mark(tensor)
+        return moved
+
+    module.Module._apply = apply
+    module.register_module_parameter_registration_hook(lambda _module, _name, tensor: _mark(tensor))

@@ -1,0 +1,24 @@
+//! The start of a body, kept only until it is known whether it tells of a failure.
+
+use super::failure;
+use crate::model::Failure;
+
+const MAX_BYTES: usize = 16 * 1024;
+
+#[derive(Debug, Default)]
+pub struct Excerpt(Vec<u8>);
+
+impl Excerpt {
+    pub fn feed(&mut self, bytes: &[u8]) {
+        self.0.extend_from_slice(&bytes[..bytes.len().min(MAX_BYTES - self.0.len())]);
+    }
+
+    /// Gives its memory back too, since thousands of streams may be open.
+    pub fn clear(&mut self) {
+        self.0 = Vec::new();
+    }
+
+    pub fn failure(&self) -> Option<Failure> {
+        failure::read(&self.0)
+    }
+}

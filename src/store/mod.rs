@@ -1,0 +1,77 @@
+//! The history: one SQLite file in the data folder, which any number of processes may have open.
+
+mod incidents;
+mod schema;
+mod writer;
+
+use std::fs::OpenOptions;
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rusqlite::{Connection, ErrorCode, OpenFlags};
+
+pub use self::writer::{Entry, Writer};
+
+const FILE_NAME: &str = "history.sqlite";
+/// How long another process's write is waited for.
+const BUSY_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}. Choose another folder with --data-dir")]
+    Io(#[from] io::Error),
+    #[error("it has schema version {0}, and this gpuspan reads up to {max}. Upgrade gpuspan", max = schema::VERSION)]
+    Newer(u32),
+    #[error(
+        "it is damaged or is not gpuspan's. It has been left as it is; move it away to start a new history"
+    )]
+    Damaged,
+    #[error("the disk is full. Free some space, or choose another folder with --data-dir")]
+    Full,
+    #[error("{0}")]
+    Sqlite(rusqlite::Error),
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        match error.sqlite_error_code() {
+            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => Self::Damaged,
+            Some(ErrorCode::DiskFull) => Self::Full,
+            _ => Self::Sqlite(error),
+        }
+    }
+}
+
+pub fn path_in(data_dir: &Path) -> PathBuf {
+    data_dir.join(FILE_NAME)
+}
+
+pub struct Store(Connection);
+
+impl Store {
+    /// `None` if there is no such file.
+    pub fn open(path: &Path) -> Result<Option<Self>, Error> {
+        if !path.try_exists()? {
+            return Ok(None);
+        }
+        let mut connection = Connection::open_with_flags(
+            path,
+            OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX,
+        )?;
+        connection.busy_timeout(BUSY_PATIENCE)?;
+        schema::migrate(&mut connection)?;
+        Ok(Some(Self(connection)))
+    }
+
+    /// SQLite gives its side files the mode of this one.
+    fn create(path: &Path) -> Result<Self, Error> {
+        // Closing a descriptor of a file that is open already would drop this process's locks on it.
+        match OpenOptions::new().write(true).create_new(true).mode(0o600).open(path) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error.into()),
+            created => drop(created),
+        }
+        Self::open(path)?.ok_or_else(|| io::Error::from(io::ErrorKind::NotFound).into())
+    }
+}
