@@ -1,6 +1,7 @@
 //! The command line.
 
 mod address;
+mod explain;
 mod history;
 mod incidents;
 mod log;
@@ -26,6 +27,7 @@ pub fn main() -> ExitCode {
         Command::Proxy(options) => run::proxy(&options),
         Command::Exec { data, probe, app } => run::exec(&data, &probe, &app.command),
         Command::Incidents(options) => incidents::incidents(&options),
+        Command::Explain(options) => explain::explain(&options),
         Command::Replay(options) => replay::replay(&options),
         Command::Keep { sidecar, report, app } => Ok(keeper::keep(sidecar, report, &app.command)
             .unwrap_or_else(|error| run::failed_start(&app.command, &error))),

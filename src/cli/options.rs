@@ -54,6 +54,8 @@ pub enum Command {
     },
     /// List the out-of-memory errors, faults and crashes in the history
     Incidents(IncidentsOptions),
+    /// Read the last out-of-memory error, GPU fault or crash in a log
+    Explain(ExplainOptions),
     /// Print and export the jobs in a recording
     Replay(ReplayOptions),
     #[command(name = keeper::SUBCOMMAND, hide = true)]
@@ -119,6 +121,15 @@ pub struct ProbeOptions {
         value_delimiter = ','
     )]
     pub stages: Vec<Stage>,
+}
+
+#[derive(Args)]
+pub struct ExplainOptions {
+    /// The log. With none, or with -, it is read from stdin
+    pub file: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]

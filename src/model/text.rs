@@ -29,6 +29,21 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// A size for people: "512 B", "310 MiB", "17.4 GiB".
+pub fn size(bytes: u64) -> String {
+    let mut value = bytes as f64;
+    let mut unit = "B";
+    for larger in ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"] {
+        if value.round() < 1024.0 {
+            break;
+        }
+        value /= 1024.0;
+        unit = larger;
+    }
+    let rounded = if value < 100.0 { (value * 10.0).round() / 10.0 } else { value.round() };
+    format!("{rounded} {unit}")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -37,6 +52,13 @@ mod tests {
     fn clipping_keeps_characters_whole() {
         assert_eq!(clip("语音识别", 12), "语音识别");
         assert_eq!(clip("语音识别", 11), "语音…");
+    }
+
+    #[test]
+    fn sizes_are_short() {
+        let sizes = [0, 512, 310 << 20, (1 << 30) - 1, 1_288_490_189, 18_683_107_738, 24 << 30, u64::MAX];
+        let expected = ["0 B", "512 B", "310 MiB", "1 GiB", "1.2 GiB", "17.4 GiB", "24 GiB", "16 EiB"];
+        assert_eq!(sizes.map(size), expected);
     }
 
     #[test]
