@@ -15,7 +15,7 @@ from support import GPUSPAN, app_command, free_port, is_listening
 from support.doubles import IDLE, Nvml
 from support.gradio import Session
 from support.recordings import gpuspan
-from support.shortages import exported_incident, stored_incidents, submit
+from support.shortages import exported_incident, job, stored_incidents, submit
 
 FULL = {**IDLE, "memory": 24_400 << 20}
 
@@ -24,10 +24,6 @@ def serve(rig, *arguments, mode="run", options=(), **environment):
     return rig.serve(
         lambda port: app_command("failing_app.py", port, *arguments), mode, options, **environment
     )
-
-
-def job(app, name, text):
-    return app.sink.take(trace=submit(app, name, text)[0])
 
 
 def napping(app):

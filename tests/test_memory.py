@@ -1,9 +1,19 @@
 """Each request's memory, and the six causes, with a real PyTorch: on the doubles and on a GPU."""
 
 import pytest
-from support import app_command, gpu
+from support import gpu
 from support.processes import Rig
-from support.shortages import CULPRITS, exported_incident, holding, provoke, serve, stored_incidents, submit
+from support.shortages import (
+    CULPRITS,
+    exported_incident,
+    holding,
+    job,
+    provoke,
+    serve,
+    size_of,
+    stored_incidents,
+    submit,
+)
 
 TORCHES = ["2.5", "newest", gpu.REAL]
 
@@ -12,17 +22,6 @@ TORCHES = ["2.5", "newest", gpu.REAL]
 def app(request, doubles):
     with Rig() as rig:
         yield serve(rig, doubles, request.param)
-
-
-def job(app, name, share):
-    trace, answer = submit(app, name, share)
-    span = app.sink.take(trace=trace)
-    span.answer = answer
-    return span
-
-
-def size_of(span):
-    return int(span.answer["output"]["data"][0])
 
 
 def test_memory_is_each_requests_own_also_in_a_warm_pool(app):
@@ -124,39 +123,9 @@ def test_each_cause_and_its_culprit(app, cause):
     )
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("setting", "method"), [("expandable_segments:True", "allocator"), ("backend:cudaMallocAsync", "driver")]
-)
-def test_pytorchs_other_allocators(rig, doubles, setting, method):
-    app = serve(rig, doubles, "real", PYTORCH_CUDA_ALLOC_CONF=setting)
-    span = job(app, "take", 0.3)
-    assert (span["gpu.memory.peak_bytes"], span["gpu.memory.method"]) == (size_of(span), method)
-    victim, _, culprit = provoke(app, "concurrent_requests")
-    assert exported_incident(app, victim)["gpu.oom.culprit_trace_id"] == culprit
-
-
-@pytest.mark.gpu
-def test_a_device_side_assert_is_one_fault_however_many_requests_it_fails(rig, doubles):
-    app = serve(rig, doubles, "real")
-    spans = [job(app, "bad_index", 0) for _ in range(2)]
-    assert [span["error.type"] for span in spans] == ["gpu_fault"] * 2
-    print(exported_incident(app, None).attributes)
-
-
-@pytest.mark.parametrize("device", ["13", gpu.REAL])
-def test_other_frameworks_get_what_the_driver_shows(rig, doubles, device):
-    environment = gpu.gpu_environment(rig, doubles, device)
-    app = rig.serve(lambda port: app_command("failing_app.py", port), **environment)
-    app.wait_for("Running on")
-    passing, kept = job(app, "allocate", "2 0"), job(app, "allocate", "1")
-    figures = [(span["gpu.memory.peak_bytes"], span["gpu.memory.retained_bytes"]) for span in (passing, kept)]
-    assert (figures, kept["gpu.memory.method"]) == ([(2 << 30, 0), (1 << 30, 1 << 30)], "driver")
-    card = kept["gpu.device.memory.total_bytes"] / 2**30
-    session = gpu.Session(app.url)
-    hog = session.join("allocate_too", f"{card * 0.7} 3").headers["x-trace-id"]
-    app.wait_until(lambda: app.output.count("napping") == 2)
-    # Its exception says nothing of memory: only the driver's refusal does.
-    victim = job(app, "allocate", f"{card * 0.4} 0")
-    assert (victim["error.type"], victim["gpu.oom.culprit_trace_id"]) == ("gpu_out_of_memory", hog)
-    assert victim["gpuspan.incident.confidence"] == "probable"
+def test_a_victim_whose_tensors_gradio_keeps_is_the_next_culprit(rig, doubles):
+    app = serve(rig, doubles, "2.5")
+    first, second = job(app, "grow", 0.1), job(app, "take", 0.3)
+    assert first["gpu.memory.retained_bytes"] == first["gpu.memory.peak_bytes"] > 20 << 30
+    assert (second["gpu.oom.cause"], second["gpu.oom.culprit_trace_id"]) == ("retained_memory", first.trace)
+    assert "its traceback, which Gradio keeps" in second["gpuspan.incident.explanation"]

@@ -1,6 +1,7 @@
 """Speech to text with Whisper, on port 6006. It knows nothing of gpuspan."""
 
 import os
+import time
 
 import gradio as gr
 import numpy as np
@@ -14,10 +15,14 @@ PORT = int(os.environ.get("APP_PORT", "6006"))
 RATE = 16_000
 CLIP_SAMPLES = 30 * RATE
 CLIPS_PER_BATCH = 8
+# To run out of memory on purpose: this much audio needs the whole card, as it might with a huge model.
+SECONDS_TO_FILL_CARD = float(os.environ.get("SECONDS_TO_FILL_CARD", "0"))
 
 device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
 # cuDNN plans its attention anew for each length, which makes every new token slow.
 torch.backends.cuda.enable_cudnn_sdp(False)
+if SECONDS_TO_FILL_CARD and device != "cuda":
+    raise SystemExit("Running out of GPU memory takes a GPU. The README says how to replay it without one.")
 processor = WhisperProcessor.from_pretrained(MODEL)
 model = WhisperForConditionalGeneration.from_pretrained(MODEL, dtype=dtype).to(device)
 
@@ -28,10 +33,21 @@ def to_mono_16k(rate: int, samples: NDArray[np.number]) -> NDArray[np.float32]:
     return np.asarray(resample_poly(mono, RATE, rate), dtype=np.float32)
 
 
+def ballast(seconds: float) -> torch.Tensor | None:
+    if not SECONDS_TO_FILL_CARD:
+        return None
+    size = int(torch.cuda.mem_get_info()[1] * seconds / SECONDS_TO_FILL_CARD)
+    held = torch.empty(size, dtype=torch.uint8, device=device)
+    # Long enough for the other users to arrive.
+    time.sleep(3)
+    return held
+
+
 def transcribe(audio: tuple[int, NDArray[np.number]] | None) -> str:
     if audio is None or audio[1].size == 0:
         raise gr.Error("Record or upload some audio first.")
     speech = to_mono_16k(*audio)
+    _held_until_the_end = ballast(len(speech) / RATE)
     clips = [speech[start : start + CLIP_SAMPLES] for start in range(0, len(speech), CLIP_SAMPLES)]
     texts: list[str] = []
     for first in range(0, len(clips), CLIPS_PER_BATCH):

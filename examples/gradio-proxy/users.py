@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 from gradio_client import Client, handle_file
+from gradio_client.exceptions import AppError
 
 RATE = 16_000
 TONE_SECONDS = [3, 10, 45, 120]
@@ -35,7 +36,10 @@ def play(url: str, user: int, recordings: list[Path], rounds: int) -> None:
         for turn in range(rounds):
             audio = recordings[(user + turn) % len(recordings)]
             began = time.monotonic()
-            text = client.predict(handle_file(audio), api_name="/transcribe")
+            try:
+                text = client.predict(handle_file(audio), api_name="/transcribe")
+            except AppError:
+                text = "(it failed, and gpuspan's output says why)"
             print(
                 f"user {user}: {audio.name} took {time.monotonic() - began:.1f} s: {text[:80]!r}", flush=True
             )

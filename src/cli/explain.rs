@@ -1,14 +1,16 @@
 //! `explain`: the last failure in a log.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, IsTerminal, Read, Write};
+use std::io::{self, ErrorKind, IsTerminal, Read};
 use std::path::Path;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde_json::json;
 
 use super::options::ExplainOptions;
+use super::print;
+use crate::attribution::explain_message;
 use crate::model::{Failure, FailureKind, size};
 use crate::protocol::failure::Scanner;
 
@@ -27,10 +29,7 @@ pub fn explain(options: &ExplainOptions) -> Result<u8> {
         }
     };
     let output = if options.json { as_json(failure) } else { as_text(failure) };
-    match writeln!(io::stdout(), "{output}") {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => bail!("cannot write the output: {error}"),
-        _ => Ok(0),
-    }
+    print(&(output + "\n"))
 }
 
 fn cannot_read(path: &Path, error: &io::Error) -> anyhow::Error {
@@ -81,7 +80,7 @@ fn as_json(failure: Option<Failure>) -> String {
 }
 
 fn as_text(failure: Option<Failure>) -> String {
-    let Some(Failure { kind, is_doubtful, figures }) = failure else {
+    let Some(failure @ Failure { kind, is_doubtful, figures }) = failure else {
         return "No out-of-memory error, GPU fault or crash found.".to_owned();
     };
     let mut text = match kind {
@@ -108,5 +107,8 @@ fn as_text(failure: Option<Failure>) -> String {
             text += &format!("\n  {name:<18}{value}");
         }
     }
+    let (cause, sentences) = explain_message(&failure);
+    text.extend(cause.map(|cause| format!("\n  {:<18}{}", "cause", cause.as_str())));
+    text.extend(sentences.iter().map(|sentence| format!("\n{sentence}")));
     text
 }

@@ -1,8 +1,6 @@
 //! What the commands that read the history share.
 
-use std::io::{ErrorKind, Write};
-
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 
 use super::options::DataOptions;
 use super::sidecar;
@@ -21,14 +19,6 @@ pub fn read<T>(
         tracing::info!("there is no history at {path:?}. Give the --data-dir that the sidecar has");
     }
     Ok(found)
-}
-
-/// A reader that has seen enough, as `head` has, is no error.
-pub fn print(text: &str) -> Result<u8> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => bail!("cannot write the output: {error}"),
-        _ => Ok(0),
-    }
 }
 
 pub fn local_time(unix_ns: u64) -> String {

@@ -5,8 +5,8 @@ use std::fmt::Write as _;
 use anyhow::Result;
 use serde_json::Value;
 
-use super::history;
 use super::options::IncidentsOptions;
+use super::{history, print};
 use crate::model::{attr, printable, size};
 
 const HOLDERS_SHOWN: usize = 6;
@@ -14,12 +14,12 @@ const HOLDERS_SHOWN: usize = 6;
 pub fn incidents(options: &IncidentsOptions) -> Result<u8> {
     let rows = history::read(&options.data, |store| store.incidents(options.limit))?.unwrap_or_default();
     if options.json {
-        return history::print(&(serde_json::to_string_pretty(&rows)? + "\n"));
+        return print(&(serde_json::to_string_pretty(&rows)? + "\n"));
     }
     if rows.is_empty() {
-        return history::print("No incidents.\n");
+        return print("No incidents.\n");
     }
-    history::print(&rows.iter().map(describe).collect::<Vec<_>>().join("\n"))
+    print(&rows.iter().map(describe).collect::<Vec<_>>().join("\n"))
 }
 
 fn describe(row: &Value) -> String {

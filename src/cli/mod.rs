@@ -11,8 +11,10 @@ mod run;
 mod sidecar;
 mod supervise;
 
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
+use anyhow::{Result, bail};
 use clap::Parser;
 
 use self::options::{Cli, Command};
@@ -36,4 +38,12 @@ pub fn main() -> ExitCode {
         tracing::error!("{error}");
         1
     }))
+}
+
+/// A reader that has seen enough, as `head` has, is no error.
+fn print(text: &str) -> Result<u8> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => bail!("cannot write the output: {error}"),
+        _ => Ok(0),
+    }
 }

@@ -48,6 +48,17 @@ def submit(app, name, *data):
     return session.join(name, *data).headers["x-trace-id"], session.finish()
 
 
+def job(app, name, value):
+    trace, answer = submit(app, name, value)
+    span = app.sink.take(trace=trace)
+    span.answer = answer
+    return span
+
+
+def size_of(span):
+    return int(span.answer["output"]["data"][0])
+
+
 @contextlib.contextmanager
 def holding(app, name, share):
     session, before = Session(app.url), app.output.count(f"{name} is holding")

@@ -7,7 +7,7 @@ use crate::model::{Cause, Holder, HolderKind, MIB};
 const GRANULARITY: u64 = 64 * MIB;
 /// Whoever holds less than this part of the room for requests is a bystander.
 const BYSTANDER: u64 = 10;
-/// Of those that share the blame, one with less than this part of the largest is not named.
+/// So is one with less than this part of what the victim wanted, or of what the main culprit holds.
 const MINOR: u64 = 4;
 /// A cache this many times smaller than other holders still counts as the cause: it would have
 /// sufficed by itself, and nobody needs it.
@@ -46,11 +46,12 @@ impl Scene {
         (self.requested? > left && self.requested <= self.free).then_some((limit, left))
     }
 
-    fn blame(&self, cause: Cause, kind: HolderKind, is_sufficient: bool) -> Diagnosis {
+    /// The largest holder of a kind, and those that are neither minor beside it nor small in the `room`.
+    fn culprits(&self, kind: HolderKind, room: u64) -> Vec<Holder> {
         let theirs = || self.holders.iter().filter(|holder| holder.kind == kind);
         let largest = theirs().map(|holder| holder.bytes).max().unwrap_or(0);
-        let culprits = theirs().filter(|holder| holder.bytes >= largest / MINOR).take(MAX_CULPRITS);
-        Diagnosis { cause, culprits: culprits.cloned().collect(), is_sufficient }
+        let least = (largest / MINOR).max(room / BYSTANDER).min(largest);
+        theirs().filter(|holder| holder.bytes >= least).take(MAX_CULPRITS).cloned().collect()
     }
 
     pub fn diagnose(&self) -> Diagnosis {
@@ -95,8 +96,8 @@ impl Scene {
             && cached.saturating_mul(CACHE_WEIGHT) >= most.max(untagged)
         {
             Diagnosis::of(Cause::Fragmentation, true)
-        } else if counts(most) && most >= untagged {
-            self.blame(cause, kind, most >= shortfall)
+        } else if counts(most) && most >= untagged && most >= self.demand() / MINOR {
+            Diagnosis { cause, culprits: self.culprits(kind, room), is_sufficient: most >= shortfall }
         } else if limit.is_some() {
             Diagnosis::of(Cause::MemoryLimit, false)
         } else if counts(untagged) || self.demand() < room / 2 {

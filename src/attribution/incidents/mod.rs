@@ -21,6 +21,8 @@ const MAX_CASES: usize = 1024;
 const MAX_DOSSIERS: usize = 256;
 /// For the sources that speak within moments of each other.
 const GATHERING: Nanos = 200 * MILLISECOND;
+/// A source that says it again this soon means the same failure.
+const REPEAT: Nanos = 50 * MILLISECOND;
 /// For a job that was hit to end, so that the first report can say how it fared.
 const OUTCOME_PATIENCE: Nanos = 500 * MILLISECOND;
 /// The app's output and a job's failure are this far apart at most.
@@ -73,9 +75,9 @@ impl Incidents {
                 && match case.jobs.is_empty() {
                     _ if case.death.is_some() => known.death.is_some(),
                     true => {
-                        known.jobs.is_empty()
-                            && known.could_be(&case)
-                            && known.distance_from(case.at) < 50 * MILLISECOND
+                        // The same source, a moment later, tells of another failure.
+                        let reach = if known.sources.is_disjoint(&case.sources) { NEARBY } else { REPEAT };
+                        known.jobs.is_empty() && known.could_be(&case) && known.distance_from(case.at) < reach
                     }
                     false => case.jobs.iter().any(|job| known.jobs.contains(job)),
                 }

@@ -221,7 +221,9 @@ fn reason(
             let has_probe = scene.held(&[HolderKind::Baseline, HolderKind::Victim, HolderKind::Running]) > 0;
             let advice = match has_probe {
                 true => "Memory of threads that serve several requests has no owner.",
-                false => "Each request's own memory is followed for CUDA apps under `gpuspan run`.",
+                false => {
+                    "A message does not say who held the memory. gpuspan's probe does, for an allocation that it sees fail."
+                }
             };
             (format!("{free}The evidence points at no one cause."), None, advice.to_owned())
         }
