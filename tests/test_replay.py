@@ -9,6 +9,7 @@ import pytest
 from support import ROOT, TESTS
 from support.gpu import at_once, serve
 from support.recordings import HEADER, gpuspan, replay
+from support.shortages import CULPRITS
 
 RECORDINGS = TESTS / "fixtures/recordings"
 KNOWN = RECORDINGS / "v1-known-kernels.jsonl.gz"
@@ -84,3 +85,30 @@ def test_other_files_are_refused_with_the_reason(tmp_path, content, message):
 def test_the_readme_shows_a_real_line():
     shown = re.search(r"```text\ngpuspan: (.*)\n", (ROOT / "README.md").read_text())[1]
     assert shown in gpuspan("replay", KNOWN).stdout.splitlines()
+
+
+@pytest.mark.parametrize("cause", CULPRITS)
+def test_real_ooms_of_an_h200_give_their_cause_and_culprit(cause):
+    path = RECORDINGS / f"v1-oom-{cause}.jsonl.gz"
+    jobs = {job["trace_id"]: job for job in replay(path)}
+    (incident,) = json.loads(gpuspan("replay", "--json", "--incidents", path).stdout)
+    (victim,) = [job for job in jobs.values() if job["attributes"]["gpuspan.outcome"] == "error"]
+    (innocent,) = [job for job in jobs.values() if job["name"] == "gradio innocent"]
+    assert [party["trace_id"] for party in incident["victims"]] == [victim["trace_id"]]
+    assert victim["attributes"]["gpu.oom.cause"] == incident["attributes"]["gpu.oom.cause"] == cause
+    named = [jobs[culprit["trace_id"]]["name"] for culprit in incident["culprits"] if "trace_id" in culprit]
+    assert named == [name for name in [CULPRITS[cause]] if name]
+    assert ("gpu.oom.culprit_pid" in victim["attributes"]) == (cause == "other_process")
+    assert innocent["trace_id"] in [holder.get("trace_id") for holder in incident["holders"]]
+    assert "gpuspan.incident.id" not in innocent["attributes"]
+
+
+def test_jaeger_finds_an_oom_by_its_error_type_whatever_the_sampler(jaeger):
+    path = RECORDINGS / "v1-oom-concurrent_requests.jsonl.gz"
+    jobs = {job["name"]: job for job in replay(path, **jaeger.environment, OTEL_TRACES_SAMPLER="always_off")}
+    victim = jaeger.job(jobs["gradio take"]["trace_id"])
+    start = victim["startTime"]
+    query = {"service": "gpuspan", "tags": '{"error.type": "gpu_out_of_memory"}', "start": start, "end": start + 10**7}
+    (found,) = httpx.get(f"http://127.0.0.1:{jaeger.ports['query']}/api/traces", params=query).json()["data"]
+    assert "gpu out of memory" in [span["operationName"] for span in found["spans"]]
+    assert jaeger.job(victim["tags"]["gpu.oom.culprit_trace_id"])["operationName"] == "gradio hog"
