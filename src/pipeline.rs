@@ -1,8 +1,8 @@
 //! The one place that connects sources, attribution and export. It runs on a thread of its own.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -11,10 +11,11 @@ use crate::bus::Inbox;
 use crate::clock;
 use crate::export::otlp::Otlp;
 use crate::export::{line, recording};
-use crate::model::{Event, Fact, Output, ProbeEvent, printable};
-use crate::store::{self, Entry};
+use crate::model::{Event, Fact, Live, Losses, Output, ProbeEvent, printable};
+use crate::store;
 
 const TICK: Duration = Duration::from_millis(50);
+const LIVE_REFRESH: Duration = Duration::from_millis(250);
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
 const LOSS_REPORTS: Duration = Duration::from_secs(30);
 /// With the flush below, a shutdown takes under 5 s.
@@ -25,6 +26,7 @@ const STORE_PATIENCE: Duration = Duration::from_secs(1);
 pub struct Pipeline {
     pub hook_is_present: Arc<AtomicBool>,
     pub has_jobs: Arc<AtomicBool>,
+    pub live: Arc<Mutex<Live>>,
     stop: Arc<AtomicBool>,
     thread: JoinHandle<()>,
 }
@@ -36,6 +38,7 @@ impl Pipeline {
         recorder: Option<recording::Writer>,
     ) -> std::io::Result<Self> {
         let [hook_is_present, has_jobs, stop]: [Arc<AtomicBool>; 3] = Default::default();
+        let live = Arc::<Mutex<Live>>::default();
         let worker = Worker {
             engine: Engine::default(),
             outlets,
@@ -43,12 +46,14 @@ impl Pipeline {
             hook_is_present: hook_is_present.clone(),
             has_jobs: has_jobs.clone(),
             losses: Losses::default(),
+            live: live.clone(),
+            shown_at: Instant::now(),
         };
         let stopping = stop.clone();
         let thread = std::thread::Builder::new()
             .name("pipeline".into())
             .spawn(move || worker.run(&inbox, &stopping))?;
-        Ok(Self { hook_is_present, has_jobs, stop, thread })
+        Ok(Self { hook_is_present, has_jobs, live, stop, thread })
     }
 
     /// Emits the jobs that are left and flushes.
@@ -58,21 +63,10 @@ impl Pipeline {
     }
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
-struct Losses {
-    events: u64,
-    probe_records: u64,
-    spans: u64,
-    history: u64,
-}
-
-impl Losses {
-    fn report(self) {
-        let Self { events, probe_records, spans, history } = self;
-        tracing::warn!(
-            "lost so far: {spans} spans in export, {probe_records} records in the probe, {events} events in the sidecar, {history} rows of history"
-        );
-    }
+fn report(Losses { events, probe_records, spans, history }: Losses) {
+    tracing::warn!(
+        "lost so far: {spans} spans in export, {probe_records} records in the probe, {events} events in the sidecar, {history} rows of history"
+    );
 }
 
 struct Worker {
@@ -82,6 +76,8 @@ struct Worker {
     hook_is_present: Arc<AtomicBool>,
     has_jobs: Arc<AtomicBool>,
     losses: Losses,
+    live: Arc<Mutex<Live>>,
+    shown_at: Instant,
 }
 
 impl Worker {
@@ -100,7 +96,7 @@ impl Worker {
             self.losses.spans = self.outlets.otlp.as_ref().map_or(0, Otlp::lost);
             self.losses.history = self.outlets.history.as_ref().map_or(0, store::Writer::lost);
             if self.losses != reported.1 && reported.0.is_none_or(|at| at.elapsed() > LOSS_REPORTS) {
-                self.losses.report();
+                report(self.losses);
                 reported = (Some(Instant::now()), self.losses);
             }
         }
@@ -120,7 +116,7 @@ impl Worker {
             self.outlets.history.take().map_or(0, |history| history.shut_down(STORE_PATIENCE));
         self.losses.spans = self.outlets.otlp.take().map_or(0, |otlp| otlp.shut_down(FLUSH_PATIENCE));
         if self.losses != reported.1 {
-            self.losses.report();
+            report(self.losses);
         }
     }
 
@@ -131,6 +127,15 @@ impl Worker {
         }
         self.handle(Event { at: clock::now(), fact: Fact::Tick });
         self.has_jobs.store(self.engine.has_jobs(), Ordering::Relaxed);
+        if self.shown_at.elapsed() >= LIVE_REFRESH {
+            self.shown_at = Instant::now();
+            let live = Live {
+                has_hook: self.hook_is_present.load(Ordering::Relaxed),
+                losses: self.losses,
+                ..self.engine.live()
+            };
+            *self.live.lock().unwrap_or_else(PoisonError::into_inner) = live;
+        }
     }
 
     fn handle(&mut self, event: Event) {
@@ -174,20 +179,21 @@ pub struct Outlets {
 
 impl Outlets {
     fn deliver(&mut self, output: Output) {
-        match output {
-            Output::Job(record) => {
-                if self.otlp.as_mut().is_none_or(|otlp| otlp.send(&record)) {
-                    tracing::info!("{}", line::text(&record));
+        match &output {
+            Output::Job(job) => {
+                if self.otlp.as_mut().is_none_or(|otlp| otlp.send(&job.record)) {
+                    tracing::info!("{}", line::text(&job.record));
                 }
             }
+            Output::Device(_) => {}
             Output::Incident(incident) => {
                 incident.news.iter().for_each(|line| tracing::info!("{line}"));
                 if let Some(otlp) = self.otlp.as_mut().filter(|_| incident.is_due_for_export) {
                     otlp.send(&incident.record);
                 }
-                self.history.as_ref().inspect(|history| history.send(Entry::Incident(incident)));
             }
-            Output::Warning(text) => tracing::warn!("{}", printable(&text)),
+            Output::Warning(text) => tracing::warn!("{}", printable(text)),
         }
+        self.history.as_ref().inspect(|history| history.send(output));
     }
 }

@@ -10,6 +10,7 @@ mod incidents;
 mod job;
 mod jobs;
 mod lifecycle;
+mod logbook;
 mod memory;
 mod probes;
 mod report;
@@ -29,6 +30,7 @@ use self::incidents::{Incidents, NEARBY};
 use self::job::{JobRef, WorkEnd};
 use self::jobs::Jobs;
 use self::lifecycle::{Ending, View};
+use self::logbook::Logbook;
 use self::memory::Accounts;
 use self::probes::Probes;
 use self::report::FunctionNames;
@@ -36,12 +38,13 @@ use self::routes::Routes;
 use self::slots::Slots;
 use self::timeline::{Item, Kind, Timeline};
 use crate::model::{
-    Activity, DeviceEvent, End, Event, Expect, Fact, Function, MILLISECOND, Nanos, Output, ProbeEvent,
-    Record, SECOND, Source, SpanId, Window, work_of,
+    Activity, DeviceEvent, End, Event, Expect, Fact, FailureKind, FinishedJob, Function, Live, MILLISECOND,
+    Nanos, Output, ProbeEvent, Record, SECOND, Source, SpanId, Window, attr, work_of,
 };
 
 /// Beyond this many open jobs and exchanges, the oldest are emitted as they are.
 const MAX_OPEN_JOBS: usize = 50_000;
+const MAX_LIVE_JOBS: usize = 256;
 const MAX_FUNCTION_NAMES: usize = 50_000;
 /// Events from different threads are not quite in time order, and a launch begins a little
 /// before its record takes a place in a buffer.
@@ -63,6 +66,8 @@ pub struct Engine {
     functions: FunctionNames,
     unix_offset: i64,
     accounts: Accounts,
+    logbook: Logbook,
+    label: Option<String>,
     incidents: Incidents,
     /// Whether the app has answered since it last started.
     has_served: bool,
@@ -80,6 +85,7 @@ impl Engine {
             Fact::Opened(request) => self.jobs.opened(at, request),
             Fact::Traffic(id) => drop(self.jobs.open.entry(id).and_modify(|job| job.saw_traffic(at))),
             Fact::Price(price) => self.price_per_hour = Some(price),
+            Fact::Label(label) => self.label = Some(label),
             Fact::Closed(response) => {
                 self.has_served |= response.end != End::Unreachable;
                 self.jobs.closed(at, response);
@@ -93,6 +99,11 @@ impl Engine {
             }
             Fact::Device(event) => {
                 self.accounts.device_event(at, &event);
+                let is_app = |index, pid| {
+                    self.probes.is_ours(pid).then_some(true).or(self.accounts.is_app(index, pid))
+                };
+                let news = self.logbook.note(at.saturating_add_signed(self.unix_offset), &event, is_app);
+                news.into_iter().for_each(|news| emit(Output::Device(news)));
                 if let DeviceEvent::Xid { code, .. } = *event {
                     self.xid(at, code);
                 }
@@ -148,6 +159,38 @@ impl Engine {
         (self.jobs, self.timeline, self.incidents) = Default::default();
     }
 
+    /// All but the losses and whether there is a hook.
+    pub fn live(&self) -> Live {
+        let mut views: Vec<_> =
+            self.jobs.open.values().map(|job| self.jobs.view(job)).filter(View::is_job).collect();
+        views.sort_by_key(|view| view.job.opened_at);
+        let sources = self.sources();
+        let shown = views
+            .iter()
+            .take(MAX_LIVE_JOBS)
+            .map(|view| report::lanes::live(view, self.now, self.unix_offset, &sources));
+        Live {
+            now_unix_ns: self.now.saturating_add_signed(self.unix_offset),
+            jobs: shown.collect(),
+            open_jobs: views.len() as u64,
+            probes: self.probes.live(),
+            has_readings: self.devices.has_readings(self.now),
+            ..Live::default()
+        }
+    }
+
+    fn sources(&self) -> report::Sources<'_> {
+        report::Sources {
+            jobs: &self.jobs,
+            slots: &self.slots,
+            timeline: &self.timeline,
+            probes: &self.probes,
+            devices: &self.devices,
+            functions: &self.functions,
+            price_per_hour: self.price_per_hour,
+        }
+    }
+
     fn probe_event(&mut self, at: Nanos, probe: u32, event: ProbeEvent) {
         match event {
             ProbeEvent::Connected { pid } => self.probes.connect(probe, pid, at),
@@ -175,7 +218,12 @@ impl Engine {
             }
             ProbeEvent::Shortage(shortage) => self.shortage(at, probe, &shortage),
             ProbeEvent::Recovered { tag } => self.recovered(tag),
-            ProbeEvent::Raised { tag, failure } => self.hear_of(at, Source::Exception, failure, Some(tag)),
+            ProbeEvent::Raised { tag, failure } => {
+                if failure.kind == FailureKind::DeviceFault {
+                    self.probes.set_faulted(probe, at);
+                }
+                self.hear_of(at, Source::Exception, failure, Some(tag));
+            }
             ProbeEvent::Phase { tag, phase, window } => self.jobs.phase(tag, phase, window),
             ProbeEvent::Stage { tag, parent, name, window } => self.jobs.stage(tag, parent, name, window),
             ProbeEvent::Ended { tag, outcome, error_type, route, host } => {
@@ -259,54 +307,64 @@ impl Engine {
 
     fn emit(&mut self, mut ids: Vec<SpanId>, emit: &mut impl FnMut(Output)) {
         ids.sort_by_key(|id| self.jobs.open.get(id).map(|job| job.opened_at));
+        let mut routes = std::mem::take(&mut self.routes);
         for id in ids {
-            let Some(job) = self.jobs.open.get(&id) else { continue };
-            let view = self.jobs.view(job);
-            let ending = view.ending().unwrap_or(Ending::unknown(self.now));
-            let sources = report::Sources {
-                jobs: &self.jobs,
-                slots: &self.slots,
-                timeline: &self.timeline,
-                probes: &self.probes,
-                devices: &self.devices,
-                functions: &self.functions,
-                price_per_hour: self.price_per_hour,
-            };
-            // Every open stream breaks when the app exits, and that is no news.
-            let is_news = job.app_exited_at.is_none() || view.is_job();
-            if let Some(mut span) =
-                is_news.then(|| report::span(&view, &ending, &sources, &mut self.routes)).flatten()
-            {
-                if let (Some(slot), Some(running)) = (job.slot(), view.running()) {
-                    let holder = JobRef { trace: job.context.trace, span: id, name: span.name.clone() };
-                    self.slots.remember(
-                        slot,
-                        holder,
-                        Window::new(running.start, running.end.min(span.window.end)),
-                    );
-                }
-                let mut is_vital = self.incidents.blames(id);
-                if self.incidents.involves(id) || view.all.iter().any(|work| work.memory.is_pooled.is_some())
-                {
-                    let status = OpenJobs { jobs: &self.jobs, functions: &self.functions }
-                        .status_of(&view, Some(&ending));
-                    if let Some(involvement) = self.incidents.job_left(&status) {
-                        involvement.label(&status, &mut span);
-                        is_vital = true;
-                    }
-                    if let Some(leak) = self.accounts.job_left(&status.party, &view.all, span.failed) {
-                        emit(Output::Warning(report::memory::add_leak(leak, &status.party, &mut span)));
-                        is_vital = true;
-                    }
-                }
-                emit(Output::Job(Record {
-                    context: job.context.clone(),
-                    span,
-                    unix_offset: self.unix_offset,
-                    is_vital,
-                }));
+            if let Some((mut finished, ending)) = self.describe(id, &mut routes) {
+                self.remember(&mut finished.record, &ending, emit);
+                emit(Output::Job(finished));
             }
             self.jobs.remove(id).into_iter().for_each(|tag| self.timeline.forget(tag));
+        }
+        self.routes = routes;
+    }
+
+    /// `None` for an exchange that gets no span.
+    fn describe(&self, id: SpanId, routes: &mut Routes) -> Option<(Box<FinishedJob>, Ending)> {
+        let job = self.jobs.open.get(&id)?;
+        let (view, sources) = (self.jobs.view(job), self.sources());
+        // Every open stream breaks when the app exits, and that is no news.
+        if job.app_exited_at.is_some() && !view.is_job() {
+            return None;
+        }
+        let ending = view.ending().unwrap_or(Ending::unknown(self.now));
+        let mut span = report::span(&view, &ending, &sources, routes)?;
+        span.attributes.set_known(attr::LABEL, self.label.as_deref());
+        let finished = FinishedJob {
+            user: report::lanes::user(job),
+            lanes: report::lanes::lanes(&view, span.window, &sources),
+            kernels: report::lanes::kernel_log(job, span.window.start, &sources),
+            record: Record {
+                context: job.context.clone(),
+                span,
+                unix_offset: self.unix_offset,
+                is_vital: self.incidents.blames(id),
+            },
+        };
+        Some((Box::new(finished), ending))
+    }
+
+    /// Keeps what later jobs and incidents need to know of one that is leaving, and adds to its
+    /// span what those say of it.
+    fn remember(&mut self, record: &mut Record, ending: &Ending, emit: &mut impl FnMut(Output)) {
+        let Record { context, span, is_vital, .. } = record;
+        let view = self.jobs.view(&self.jobs.open[&context.span]);
+        if let (Some(slot), Some(running)) = (view.job.slot(), view.running()) {
+            let holder = JobRef { trace: context.trace, span: context.span, name: span.name.clone() };
+            self.slots.remember(slot, holder, Window::new(running.start, running.end.min(span.window.end)));
+        }
+        if !self.incidents.involves(context.span)
+            && view.all.iter().all(|work| work.memory.is_pooled.is_none())
+        {
+            return;
+        }
+        let status = OpenJobs { jobs: &self.jobs, functions: &self.functions }.status_of(&view, Some(ending));
+        if let Some(involvement) = self.incidents.job_left(&status) {
+            involvement.label(&status, span);
+            *is_vital = true;
+        }
+        if let Some(leak) = self.accounts.job_left(&status.party, &view.all, span.failed) {
+            emit(Output::Warning(report::memory::add_leak(leak, &status.party, span)));
+            *is_vital = true;
         }
     }
 }

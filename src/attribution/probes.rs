@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use super::usage::{DeviceId, NameId};
-use crate::model::{Nanos, ONGOING, SECOND, Tracing, Window};
+use crate::model::{LiveProbe, Nanos, ONGOING, SECOND, Tracing, Window};
 
 /// A probe that has been silent this long is not waited for.
 const SILENCE: Nanos = 5 * SECOND;
@@ -19,6 +19,8 @@ struct Probe {
     tracing: Tracing,
     tracing_since: Nanos,
     names: HashMap<u32, NameId>,
+    /// When its device faulted. The kernels in flight then never end, and hold its watermark back.
+    faulted_at: Nanos,
 }
 
 /// What the kernel records of a stretch of time are worth.
@@ -84,6 +86,7 @@ impl Probes {
             tracing: Tracing::Off,
             tracing_since: at,
             names: HashMap::new(),
+            faulted_at: 0,
         };
         self.connected.insert(probe, state);
     }
@@ -104,6 +107,14 @@ impl Probes {
         }
     }
 
+    pub fn set_faulted(&mut self, probe: u32, at: Nanos) {
+        self.connected.entry(probe).and_modify(|state| state.faulted_at = at);
+    }
+
+    pub fn live(&self) -> Vec<LiveProbe> {
+        self.connected.values().map(|state| LiveProbe { pid: state.pid, tracing: state.tracing }).collect()
+    }
+
     pub fn lost_records(&mut self, probe: u32, at: Nanos) {
         if let Some(state) = self.connected.get(&probe) {
             self.past.push((Window::new(state.watermark, at), Coverage::LOSSY));
@@ -119,7 +130,10 @@ impl Probes {
 
     /// Every probe that is worth waiting for has reported up to this time.
     pub fn watermark(&self, now: Nanos) -> Nanos {
-        let live = self.connected.values().filter(|state| state.heard_at + SILENCE > now);
+        let live = self
+            .connected
+            .values()
+            .filter(|state| state.heard_at + SILENCE > now && state.watermark >= state.faulted_at);
         live.map(|state| state.watermark).min().unwrap_or(now).max(now.saturating_sub(MAX_LAG))
     }
 

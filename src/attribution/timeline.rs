@@ -10,6 +10,9 @@ use crate::model::{Nanos, Tag, Window, work_of};
 
 /// About 100 MiB. Beyond this the sweep stops waiting for slow probes.
 const MAX_WAITING: usize = 2_000_000;
+/// Kernels that are kept one by one for the history: of one work, and of all open ones (about 30 MiB).
+const MAX_LOGGED_PER_WORK: usize = 100_000;
+const MAX_LOGGED: usize = 500_000;
 const UNTAGGED: Tag = 0;
 
 #[derive(Clone, Copy, Debug)]
@@ -81,6 +84,7 @@ pub struct Timeline {
     usage: BTreeMap<Tag, Usage>,
     /// Owners of items that were launched before `swept_until` and end after it.
     in_flight: BTreeSet<Tag>,
+    logged: usize,
 }
 
 impl Timeline {
@@ -101,7 +105,7 @@ impl Timeline {
     }
 
     pub fn forget(&mut self, owner: Tag) {
-        self.usage.remove(&owner);
+        self.logged -= self.usage.remove(&owner).map_or(0, |usage| usage.log.len());
     }
 
     /// Returns false if the item comes too late to be counted in full, or there is no room.
@@ -150,6 +154,12 @@ impl Timeline {
             if owner != UNTAGGED {
                 let usage = self.usage.entry(owner).or_default();
                 usage.last_end = usage.last_end.max(item.ran.end);
+                if usage.log.len() < MAX_LOGGED_PER_WORK && self.logged < MAX_LOGGED {
+                    usage.log.push(*item);
+                    self.logged += 1;
+                } else {
+                    usage.unlogged += 1;
+                }
                 match item.kind {
                     Kind::Kernel(name) => usage.count_kernel(item.tag, name, item.ran),
                     Kind::Copy { bytes } => usage.copy_bytes = usage.copy_bytes.saturating_add(bytes),
@@ -227,6 +237,7 @@ impl Timeline {
                 continue;
             }
             *(if has_kernel { &mut usage.wait_ns } else { &mut usage.copy_wait_ns }) += step.len();
+            usage.blocked.add(Period { window: step, busy: step.len() });
             usage.only_waiting_ns += if is_copying { 0 } else { step.len() };
             for ((blocker, _), _) in blockers() {
                 let wait = swept.waits.entry((owner, *blocker)).or_default();

@@ -1,7 +1,8 @@
-//! What one piece of work did on the GPU, in memory that does not grow with its kernels.
+//! What one piece of work did on the GPU, in bounded memory however many kernels it ran.
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::timeline::Item;
 use crate::model::{MILLISECOND, Nanos, Tag, Window, work_of};
 
 const MAX_PERIODS: usize = 24;
@@ -30,6 +31,11 @@ pub struct Usage {
     /// These two and the busy periods do not overlap.
     pub only_copying_ns: Nanos,
     pub only_waiting_ns: Nanos,
+    /// When it waited behind other work.
+    pub blocked: Periods,
+    /// Its kernels and copies one by one, and the count of those that there was no room for.
+    pub log: Vec<Item>,
+    pub unlogged: u64,
     /// When its last kernel or copy ended.
     pub last_end: Nanos,
 }

@@ -1,9 +1,13 @@
 //! What the commands that read the history share.
 
 use anyhow::{Result, anyhow};
+use clap::Args;
+use jiff::civil::{DateTime, Time};
+use jiff::{Timestamp, Zoned};
 
 use super::options::DataOptions;
 use super::sidecar;
+use crate::model::Period;
 use crate::store::{self, Store};
 
 /// `None` if nothing has been stored yet, which is said.
@@ -22,6 +26,75 @@ pub fn read<T>(
 }
 
 pub fn local_time(unix_ns: u64) -> String {
-    let time = jiff::Timestamp::from_nanosecond(unix_ns.into()).unwrap_or_default();
+    let time = Timestamp::from_nanosecond(unix_ns.into()).unwrap_or_default();
     time.to_zoned(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+}
+
+#[derive(Args)]
+pub struct PeriodOptions {
+    /// From this time: 90m, 2h or 3d ago, 14:30 today, or 2025-06-01T14:30
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    pub since: Option<u64>,
+    /// Up to this time
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    pub until: Option<u64>,
+}
+
+impl PeriodOptions {
+    pub fn period(&self) -> Period {
+        Period {
+            since: self.since.unwrap_or(Period::ALL.since),
+            until: self.until.unwrap_or(Period::ALL.until),
+        }
+    }
+}
+
+/// In nanoseconds: `500ms`, `1.5s`, `90m`, `2h` or `3d`.
+pub fn length(text: &str) -> Result<u64, &'static str> {
+    let units = [("ms", 1e6), ("s", 1e9), ("m", 6e10), ("min", 6e10), ("h", 3.6e12), ("d", 8.64e13)];
+    let nanos = units
+        .iter()
+        .find_map(|(unit, nanos)| Some(text.trim().strip_suffix(unit)?.trim().parse::<f64>().ok()? * nanos));
+    nanos
+        .filter(|nanos| *nanos >= 0.0)
+        .map(|nanos| nanos as u64)
+        .ok_or("give a number and a unit, as in 500ms, 2s, 90m, 2h or 3d")
+}
+
+/// In nanoseconds since 1970. A time with no zone is local.
+pub fn moment(text: &str) -> Result<u64, &'static str> {
+    let (text, now) = (text.trim(), Zoned::now());
+    let unix_ns = |time: Timestamp| u64::try_from(time.as_nanosecond()).unwrap_or(0);
+    if let Ok(ago) = if text == "now" { Ok(0) } else { length(text) } {
+        return Ok(unix_ns(now.timestamp()).saturating_sub(ago));
+    }
+    // A bare number would pass for an hour, and may be meant as minutes.
+    let today = || {
+        Time::strptime("%H:%M:%S", text)
+            .or_else(|_| Time::strptime("%H:%M", text))
+            .map(|time| now.date().to_datetime(time))
+    };
+    let local = || {
+        Ok::<_, jiff::Error>(
+            text.parse::<DateTime>().or_else(|_| today())?.to_zoned(now.time_zone().clone())?.timestamp(),
+        )
+    };
+    let time = text.parse::<Timestamp>().or_else(|_| local());
+    time.map(unix_ns)
+        .map_err(|_| "give a time ago (90m, 2h, 3d), a time today (14:30), or a date as 2025-06-01T14:30")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_as_people_write_them() {
+        assert_eq!(moment("2025-06-01T14:30:00+02:00"), Ok(1_748_781_000_000_000_000));
+        assert_eq!(local_time(moment("2025-06-01 14:30").unwrap()), "2025-06-01 14:30:00");
+        assert_eq!(local_time(moment("2025-06-01").unwrap()), "2025-06-01 00:00:00");
+        assert!(local_time(moment("9:05").unwrap()).ends_with(" 09:05:00"));
+        assert_eq!((moment("1h").unwrap() - moment("90m").unwrap() + 500_000_000) / 1_000_000_000, 1800);
+        assert!(["30", "01/02/2025", "-5m", "soon"].into_iter().all(|text| moment(text).is_err()));
+    }
 }

@@ -12,7 +12,8 @@ use crate::model::{attr, printable, size};
 const HOLDERS_SHOWN: usize = 6;
 
 pub fn incidents(options: &IncidentsOptions) -> Result<u8> {
-    let rows = history::read(&options.data, |store| store.incidents(options.limit))?.unwrap_or_default();
+    let rows = history::read(&options.data, |store| store.incidents(options.period.period(), options.limit))?
+        .unwrap_or_default();
     if options.json {
         return print(&(serde_json::to_string_pretty(&rows)? + "\n"));
     }

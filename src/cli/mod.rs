@@ -7,9 +7,12 @@ mod incidents;
 mod log;
 mod options;
 mod replay;
+mod requests;
 mod run;
+mod show;
 mod sidecar;
 mod supervise;
+mod table;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -28,6 +31,8 @@ pub fn main() -> ExitCode {
         Command::Run { sidecar, probe, restart, app } => run::run(&sidecar, &probe, restart, &app.command),
         Command::Proxy(options) => run::proxy(&options),
         Command::Exec { data, probe, app } => run::exec(&data, &probe, &app.command),
+        Command::Requests(options) => requests::requests(options),
+        Command::Show(options) => show::show(&options),
         Command::Incidents(options) => incidents::incidents(&options),
         Command::Explain(options) => explain::explain(&options),
         Command::Replay(options) => replay::replay(&options),

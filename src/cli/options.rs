@@ -7,8 +7,12 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use super::address;
+use super::history::PeriodOptions;
+use super::requests::RequestsOptions;
+use super::show::ShowOptions;
 use crate::instrument::environment::{Stage, Timing};
 use crate::instrument::keeper;
+use crate::model::{GIB, MIB};
 use crate::proxy::Target;
 
 const EXAMPLES: &str = "\
@@ -52,6 +56,10 @@ pub enum Command {
         #[command(flatten)]
         app: App,
     },
+    /// List the requests in the history
+    Requests(RequestsOptions),
+    /// Show one request of the history in full
+    Show(ShowOptions),
     /// List the out-of-memory errors, faults and crashes in the history
     Incidents(IncidentsOptions),
     /// Read the last out-of-memory error, GPU fault or crash in a log
@@ -94,6 +102,15 @@ pub struct SidecarOptions {
     /// What an hour of one GPU costs, in any currency, for gpu.cost
     #[arg(long, env = "GPUSPAN_PRICE_PER_HOUR", value_name = "PRICE", value_parser = price)]
     pub price_per_hour: Option<f64>,
+    /// A name for this run, for `compare`
+    #[arg(long, env = "GPUSPAN_LABEL", value_name = "NAME")]
+    pub label: Option<String>,
+    /// How long the history keeps requests and readings
+    #[arg(long, env = "GPUSPAN_HISTORY_DAYS", value_name = "DAYS", default_value = "30", value_parser = days)]
+    pub history_days: f64,
+    /// How large the history may grow, as in 500M or 2G; 0 keeps none
+    #[arg(long, env = "GPUSPAN_HISTORY_SIZE", value_name = "SIZE", default_value = "2G", value_parser = history_size)]
+    pub history_size: u64,
     /// Time a tiny kernel to show contention with no probe. Its context takes about 500 MiB
     #[arg(long, env = "GPUSPAN_CANARY", value_parser = clap::builder::BoolishValueParser::new())]
     pub canary: bool,
@@ -142,6 +159,9 @@ pub struct ReplayOptions {
     /// Print the incidents in place of the jobs
     #[arg(long)]
     pub incidents: bool,
+    /// Add the recording to the history in this folder, for `requests`, `report` and the rest
+    #[arg(long, value_name = "FOLDER")]
+    pub data_dir: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -153,10 +173,30 @@ pub struct IncidentsOptions {
     #[arg(long, value_name = "N", default_value_t = 100)]
     pub limit: u32,
     #[command(flatten)]
+    pub period: PeriodOptions,
+    #[command(flatten)]
     pub data: DataOptions,
 }
 
 fn price(text: &str) -> Result<f64, &'static str> {
     let price = text.trim().parse().ok().filter(|price: &f64| price.is_finite() && *price >= 0.0);
     price.ok_or("give a plain number with a decimal point and no currency, as in 2.49")
+}
+
+fn days(text: &str) -> Result<f64, &'static str> {
+    let days = text.trim().parse().ok().filter(|days: &f64| *days > 0.0);
+    days.ok_or("give a number above 0, as in 30 or 0.5. To keep no history, use --history-size 0")
+}
+
+fn history_size(text: &str) -> Result<u64, &'static str> {
+    let text = text.trim().to_ascii_uppercase();
+    let text = text.trim_end_matches('B').trim_end_matches('I');
+    let in_unit = |(unit, bytes): (char, u64)| {
+        Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * bytes as f64)
+    };
+    let bytes = [('M', MIB), ('G', GIB)].into_iter().find_map(in_unit).filter(|bytes| *bytes >= MIB as f64);
+    bytes
+        .map(|bytes| bytes as u64)
+        .or((text == "0").then_some(0))
+        .ok_or("give 0, or at least 1M, as in 500M or 2G")
 }

@@ -20,7 +20,7 @@ use crate::export::spans::Sampler;
 use crate::host::log_file::LogFiles;
 use crate::host::oom::OomKills;
 use crate::instrument::assets::private_folder;
-use crate::model::Fact;
+use crate::model::{Fact, MAX_NAME_BYTES, clip};
 use crate::pipeline::{Outlets, Pipeline};
 use crate::protocol::privacy::Salt;
 use crate::proxy::{Proxy, Target, admin};
@@ -76,7 +76,9 @@ impl Sidecar {
         });
         let (bus, inbox) = bus::channel();
         let recorder = recorder.transpose()?;
-        let history = data_dir.map(|folder| store::Writer::start(store::path_in(folder))).transpose()?;
+        let limits = store::Limits { days: options.history_days, bytes: options.history_size };
+        let history_path = data_dir.filter(|_| limits.bytes > 0).map(store::path_in);
+        let history = history_path.map(|path| store::Writer::start(path, Some(limits))).transpose()?;
         let pipeline = Pipeline::start(inbox, Outlets { otlp, history }, recorder)?;
         let log_files = LogFiles::follow(&options.log_files, &bus)?;
         let oom_kills = OomKills::watch(bus.clone())?;
@@ -88,6 +90,9 @@ impl Sidecar {
             runtime.spawn(admin::serve(listener));
         }
         options.price_per_hour.inspect(|price| bus.send(Fact::Price(*price)));
+        if let Some(label) = options.label.as_deref().filter(|label| !label.is_empty()) {
+            bus.send(Fact::Label(clip(label, MAX_NAME_BYTES)));
+        }
         device::spawn(bus.clone(), pipeline.has_jobs.clone())?;
         if options.canary {
             device::canary::spawn(bus.clone(), pipeline.has_jobs.clone())?;

@@ -1,6 +1,6 @@
 //! A job as one line of text.
 
-use crate::model::{Record, Span, attr, millis, printable, size};
+use crate::model::{Record, Span, attr, duration, millis, printable, size};
 
 /// For example: `gradio transcribe  ok  1.23 s  queue 12.0 ms  gpu 61.2 ms (kernels)  trace 4bf9…`.
 pub fn text(record: &Record) -> String {
@@ -54,8 +54,4 @@ pub fn background((nanos, joules): (f64, Option<f64>)) -> Option<String> {
     let kernels = (millis(nanos) >= 0.1).then(|| format!("{} of the app's kernels", duration(millis(nanos))));
     let parts: Vec<_> = kernels.into_iter().chain(joules.map(|joules| format!("{joules:.1} J"))).collect();
     (!parts.is_empty()).then(|| format!("background, charged to no job: {}", parts.join(", ")))
-}
-
-fn duration(ms: f64) -> String {
-    if ms < 1000.0 { format!("{ms:.1} ms") } else { format!("{:.2} s", ms / 1000.0) }
 }

@@ -3,6 +3,7 @@
 pub const JOB: &str = "gpuspan.job";
 pub const OUTCOME: &str = "gpuspan.outcome";
 pub const INCOMPLETE: &str = "gpuspan.incomplete";
+pub const LABEL: &str = "gpuspan.label";
 pub const LATE: &str = "gpuspan.late";
 pub const PROBE_PAUSED: &str = "gpuspan.probe.paused";
 pub const STAGE: &str = "gpuspan.stage";

@@ -23,6 +23,8 @@ pub enum Fact {
     Tick,
     /// What an hour of one GPU costs.
     Price(f64),
+    /// What the operator calls this run.
+    Label(String),
     Opened(Box<Request>),
     /// Bytes are passing through this WebSocket.
     Traffic(SpanId),

@@ -1,11 +1,15 @@
-//! What the history gives back. Times are nanoseconds since 1970.
+//! What the history takes and gives back. Times are nanoseconds since 1970.
 //!
-//! The serialized forms of [`Detail`], [`Lanes`] and [`KernelLog`] are stored: add defaulted
-//! fields freely, and change nothing else without a migration.
+//! The serialized forms of [`Detail`], [`Lanes`] and [`KernelLog`] are stored. The first two
+//! may gain defaulted fields; any other change needs a migration.
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-use super::{Nanos, SpanId, TraceId};
+use super::{MILLISECOND, Nanos, Record, SpanId, TraceId};
+
+/// The finest step of readings: as often as the driver updates utilization.
+pub const GAUGES_STEP: Nanos = 200 * MILLISECOND;
 
 pub type AttributeMap = serde_json::Map<String, serde_json::Value>;
 
@@ -18,6 +22,21 @@ pub struct Period {
 
 impl Period {
     pub const ALL: Self = Self { since: 0, until: i64::MAX as u64 };
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct FinishedJob {
+    pub record: Record,
+    pub user: Option<String>,
+    pub lanes: Lanes,
+    pub kernels: Option<KernelLog>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum DeviceNews {
+    Found(StoredDevice),
+    Gauges(Gauges),
+    Tenant(Tenant),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -40,6 +59,27 @@ impl StoredJob {
 
     pub fn text(&self, key: &str) -> Option<&str> {
         self.detail.attributes.get(key)?.as_str()
+    }
+
+    /// A row of `requests --json`.
+    pub fn row(&self) -> Value {
+        json!({
+            "trace_id": self.trace_id,
+            "span_id": self.detail.span_id,
+            "name": self.name,
+            "start_unix_ns": self.start_unix_ns,
+            "duration_ms": self.duration_ms,
+            "attributes": self.detail.attributes,
+        })
+    }
+
+    /// The object of `show --json`.
+    pub fn whole(&self) -> Value {
+        let mut whole = self.row();
+        whole["children"] = json!(self.detail.children);
+        whole["links"] = json!(self.detail.links);
+        whole["events"] = json!(self.detail.events);
+        whole
     }
 }
 

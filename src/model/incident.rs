@@ -2,12 +2,13 @@
 
 use serde::Serialize;
 
-use super::{Record, SpanId, TraceId};
+use super::{DeviceNews, FinishedJob, Record, SpanId, TraceId};
 
 /// What attribution gives out.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Output {
-    Job(Record),
+    Job(Box<FinishedJob>),
+    Device(DeviceNews),
     /// Each incident comes again whenever more is known of it.
     Incident(Box<Incident>),
     Warning(String),

@@ -2,19 +2,23 @@
 
 use rusqlite::{Connection, params};
 
-use super::{Error, Store};
-use crate::model::{Incident, Row};
+use super::jobs::bounds;
+use super::{Error, Store, packing};
+use crate::model::{Incident, Period, Row};
 
 const MAX_INCIDENTS: u32 = 10_000;
 
 /// Replaces what was known of it.
 pub fn put(connection: &Connection, incident: &Incident) -> rusqlite::Result<()> {
     let row = Row::of_incident(incident);
-    let json =
-        serde_json::to_string(&row).map_err(|error| rusqlite::Error::ToSqlConversionFailure(error.into()))?;
     connection.execute(
         "INSERT OR REPLACE INTO incidents (id, trace_id, start_ns, row) VALUES (?, ?, ?, ?)",
-        params![row.span_id.to_string(), row.trace_id.to_string(), row.start_unix_ns as i64, json],
+        params![
+            row.span_id.to_string(),
+            row.trace_id.to_string(),
+            row.start_unix_ns as i64,
+            packing::json(&row)?
+        ],
     )?;
     let oldest_kept = "SELECT start_ns FROM incidents ORDER BY start_ns DESC LIMIT 1 OFFSET ?";
     connection
@@ -24,9 +28,18 @@ pub fn put(connection: &Connection, incident: &Incident) -> rusqlite::Result<()>
 
 impl Store {
     /// The latest ones, the newest first.
-    pub fn incidents(&self, limit: u32) -> Result<Vec<serde_json::Value>, Error> {
-        let mut query = self.0.prepare("SELECT row FROM incidents ORDER BY start_ns DESC LIMIT ?")?;
-        let rows = query.query_map([limit], |row| row.get::<_, String>(0))?;
-        rows.map(|json| serde_json::from_str(&json?).map_err(|_| Error::Damaged)).collect()
+    pub fn incidents(&self, period: Period, limit: u32) -> Result<Vec<serde_json::Value>, Error> {
+        let (since, until) = bounds(period);
+        let mut query = self.0.prepare(
+            "SELECT row FROM incidents WHERE start_ns >= ? AND start_ns < ? ORDER BY start_ns DESC LIMIT ?",
+        )?;
+        query
+            .query_and_then(params![since, until, limit], |row| packing::read_json(row.get_ref(0)?))?
+            .collect()
+    }
+
+    pub fn incident(&self, id: &str) -> Result<Option<serde_json::Value>, Error> {
+        let mut query = self.0.prepare("SELECT row FROM incidents WHERE id = ?")?;
+        query.query_and_then([id], |row| packing::read_json(row.get_ref(0)?))?.next().transpose()
     }
 }

@@ -1,7 +1,12 @@
 //! The history: one SQLite file in the data folder, which any number of processes may have open.
 
+mod devices;
 mod incidents;
+mod jobs;
+mod packing;
+mod retention;
 mod schema;
+mod totals;
 mod writer;
 
 use std::fs::OpenOptions;
@@ -12,7 +17,10 @@ use std::time::Duration;
 
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
-pub use self::writer::{Entry, Writer};
+pub use self::jobs::{Filter, Page, Sort};
+pub use self::retention::Limits;
+pub use self::totals::By;
+pub use self::writer::Writer;
 
 const FILE_NAME: &str = "history.sqlite";
 /// How long another process's write is waited for.

@@ -7,7 +7,7 @@ use super::Error;
 /// "gspn".
 const APPLICATION_ID: u32 = 0x6773_706e;
 
-const MIGRATIONS: [&str; 1] = ["
+const MIGRATIONS: [&str; 2] = ["
     CREATE TABLE incidents (
         id TEXT PRIMARY KEY,
         trace_id TEXT NOT NULL,
@@ -15,6 +15,75 @@ const MIGRATIONS: [&str; 1] = ["
         row TEXT NOT NULL
     );
     CREATE INDEX incidents_by_start ON incidents (start_ns);
+", "
+    -- A job's id is its start in nanoseconds since 1970, or the next that is free.
+    CREATE TABLE jobs (
+        id INTEGER PRIMARY KEY,
+        duration_ms REAL NOT NULL,
+        trace_high INTEGER NOT NULL,
+        trace_low INTEGER NOT NULL,
+        span INTEGER NOT NULL,
+        queue_ms REAL,
+        gpu_ms REAL,
+        wait_ms REAL,
+        wait_caused_ms REAL,
+        peak_bytes INTEGER,
+        energy_j REAL,
+        cost REAL,
+        outcome TEXT,
+        name TEXT NOT NULL,
+        user TEXT,
+        label TEXT
+    );
+    CREATE TABLE details (id INTEGER PRIMARY KEY, lanes_json NOT NULL, span_json NOT NULL);
+    CREATE TABLE kernels (id INTEGER PRIMARY KEY, duration_ms REAL NOT NULL, has_failed INTEGER NOT NULL, log BLOB NOT NULL);
+    CREATE TABLE totals (
+        kind INTEGER NOT NULL,
+        step_ns INTEGER NOT NULL,
+        start_ns INTEGER NOT NULL,
+        key TEXT NOT NULL,
+        requests INTEGER NOT NULL,
+        failures INTEGER NOT NULL,
+        duration_ms REAL NOT NULL,
+        queue_ms REAL,
+        gpu_ms REAL,
+        wait_ms REAL,
+        wait_caused_ms REAL,
+        energy_j REAL,
+        cost REAL,
+        PRIMARY KEY (kind, step_ns, start_ns, key)
+    ) WITHOUT ROWID;
+    -- These two have one row: the longest job so far, and the time before which jobs were removed.
+    CREATE TABLE longest (duration_ms REAL NOT NULL);
+    INSERT INTO longest VALUES (0);
+    CREATE TABLE forgotten (before_ns INTEGER NOT NULL);
+    INSERT INTO forgotten VALUES (0);
+    CREATE TABLE devices (device INTEGER PRIMARY KEY, uuid TEXT, name TEXT, memory_bytes INTEGER);
+    CREATE TABLE readings (
+        step_ns INTEGER NOT NULL,
+        start_ns INTEGER NOT NULL,
+        device INTEGER NOT NULL,
+        utilization_sum REAL NOT NULL,
+        utilization_count INTEGER NOT NULL,
+        power_sum REAL NOT NULL,
+        power_count INTEGER NOT NULL,
+        memory_bytes INTEGER,
+        temperature_c INTEGER,
+        clock_mhz INTEGER,
+        throttle INTEGER,
+        PRIMARY KEY (step_ns, start_ns, device)
+    ) WITHOUT ROWID;
+    CREATE TABLE tenants (
+        first_seen_ns INTEGER NOT NULL,
+        device INTEGER NOT NULL,
+        pid INTEGER NOT NULL,
+        name TEXT,
+        is_app INTEGER,
+        bytes INTEGER,
+        last_seen_ns INTEGER NOT NULL,
+        last_busy_ns INTEGER,
+        PRIMARY KEY (first_seen_ns, device, pid)
+    ) WITHOUT ROWID;
 "];
 
 pub const VERSION: u32 = MIGRATIONS.len() as u32;

@@ -1,92 +1,167 @@
 //! Writes the history on a thread of its own, so that a slow or full disk holds nothing up.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
 
 use rusqlite::TransactionBehavior;
 
-use super::{Error, Store, incidents};
-use crate::model::Incident;
+use super::retention::{self, Limits};
+use super::{Error, Store, devices, incidents, jobs, totals};
+use crate::model::{DeviceNews, FinishedJob, Incident, Output, attr};
 
-const MAX_QUEUED: usize = 4096;
-/// While the file cannot be written, this many wait for it.
-const MAX_WAITING: usize = 256;
+/// Entries that wait, also while the file cannot be written. Incidents have room beyond it.
+const MAX_WAITING: usize = 16_384;
+const INCIDENT_RESERVE: usize = 1024;
+/// Past this many kernels in waiting jobs, further jobs are stored without theirs.
+const MAX_WAITING_KERNELS: usize = 1_000_000;
+const COMMIT: Duration = Duration::from_millis(250);
+/// Readings alone are not worth a write so often.
+const IDLE_COMMIT: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_secs(2);
+const AGING: Duration = Duration::from_secs(10);
 
-pub enum Entry {
+enum Entry {
+    Job(Box<FinishedJob>),
     Incident(Box<Incident>),
+    Device(DeviceNews),
+}
+
+#[derive(Default)]
+struct Queue {
+    entries: Vec<Entry>,
+    /// These two include what the worker has taken and not yet written.
+    count: usize,
+    kernels: usize,
+    is_closed: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    changed: Condvar,
+    lost: AtomicU64,
+}
+
+impl Shared {
+    fn queue(&self) -> MutexGuard<'_, Queue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 pub struct Writer {
-    entries: SyncSender<Entry>,
-    lost: Arc<AtomicU64>,
+    shared: Arc<Shared>,
     ended: Receiver<()>,
 }
 
 impl Writer {
-    pub fn start(path: PathBuf) -> std::io::Result<Self> {
-        let ((entries, queue), (ends, ended)) = (mpsc::sync_channel(MAX_QUEUED), mpsc::channel());
-        let lost = Arc::<AtomicU64>::default();
-        let worker = Worker { path, store: None, waiting: Vec::new(), failed_at: None, lost: lost.clone() };
+    /// With no `limits`, nothing is removed.
+    pub fn start(path: PathBuf, limits: Option<Limits>) -> std::io::Result<Self> {
+        let (shared, (ends, ended)) = (Arc::<Shared>::default(), mpsc::channel());
+        let worker = Worker {
+            path,
+            limits,
+            store: None,
+            taken: Vec::new(),
+            failed_at: None,
+            aged_at: None,
+            shared: shared.clone(),
+        };
         std::thread::Builder::new().name("history".into()).spawn(move || {
-            worker.run(&queue);
+            worker.run();
             drop(ends);
         })?;
-        Ok(Self { entries, lost, ended })
+        Ok(Self { shared, ended })
     }
 
-    /// Never waits.
-    pub fn send(&self, entry: Entry) {
-        if self.entries.try_send(entry).is_err() {
-            self.lost.fetch_add(1, Ordering::Relaxed);
+    /// Never waits. Gradio's plumbing is no request, even when it fails.
+    pub fn send(&self, output: Output) {
+        let is_request = |job: &FinishedJob| {
+            [attr::JOB, attr::LATE].iter().any(|key| job.record.span.attributes.get(key).is_some())
+        };
+        let mut entry = match output {
+            Output::Job(job) if is_request(&job) => Entry::Job(job),
+            Output::Incident(incident) => Entry::Incident(incident),
+            Output::Device(news) => Entry::Device(news),
+            Output::Job(_) | Output::Warning(_) => return,
+        };
+        let mut queue = self.shared.queue();
+        if queue.count >= MAX_WAITING + if matches!(entry, Entry::Incident(_)) { INCIDENT_RESERVE } else { 0 }
+        {
+            self.shared.lost.fetch_add(1, Ordering::Relaxed);
+            return;
+        }
+        if let Entry::Job(job) = &mut entry {
+            job.kernels.take_if(|log| queue.kernels + log.runs.len() > MAX_WAITING_KERNELS);
+            queue.kernels += job.kernels.as_ref().map_or(0, |log| log.runs.len());
+        }
+        queue.count += 1;
+        queue.entries.push(entry);
+        if queue.count == MAX_WAITING / 4 {
+            self.shared.changed.notify_all();
+        }
+    }
+
+    /// For a source that can wait, unlike live traffic. It gives up on a file that cannot be written.
+    pub fn make_room(&self) {
+        let is_full =
+            |queue: &mut Queue| queue.count > MAX_WAITING / 2 || queue.kernels > MAX_WAITING_KERNELS / 2;
+        if self.lost() == 0 {
+            let waited = self.shared.changed.wait_timeout_while(self.shared.queue(), 5 * RETRY, is_full);
+            let gave_up = waited.is_ok_and(|(_, result)| result.timed_out());
+            self.shared.lost.fetch_add(gave_up.into(), Ordering::Relaxed);
         }
     }
 
     pub fn lost(&self) -> u64 {
-        self.lost.load(Ordering::Relaxed)
+        self.shared.lost.load(Ordering::Relaxed)
     }
 
     /// Waits at most `patience` for the rest to be written, and returns how many were lost in all.
     pub fn shut_down(self, patience: Duration) -> u64 {
-        drop(self.entries);
+        self.shared.queue().is_closed = true;
+        self.shared.changed.notify_all();
         if self.ended.recv_timeout(patience) == Err(RecvTimeoutError::Timeout) {
             tracing::warn!("the disk is too slow, and the last of the history was not written");
         }
-        self.lost.load(Ordering::Relaxed)
+        self.lost() + self.shared.queue().count as u64
     }
 }
 
 struct Worker {
     path: PathBuf,
+    limits: Option<Limits>,
     store: Option<Store>,
-    waiting: Vec<Entry>,
+    taken: Vec<Entry>,
     failed_at: Option<Instant>,
-    lost: Arc<AtomicU64>,
+    aged_at: Option<Instant>,
+    shared: Arc<Shared>,
 }
 
 impl Worker {
-    fn run(mut self, queue: &Receiver<Entry>) {
+    fn run(mut self) {
         self.write_or_keep();
+        let mut written_at = Instant::now();
         loop {
-            match queue.recv_timeout(RETRY) {
-                Ok(entry) => self.waiting.push(entry),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => break,
-            }
-            self.waiting.extend(queue.try_iter().take(MAX_QUEUED));
-            if !self.waiting.is_empty() && self.failed_at.is_none_or(|at| at.elapsed() >= RETRY) {
+            let is_calm = |queue: &mut Queue| !queue.is_closed && queue.entries.len() < MAX_WAITING / 4;
+            let waited = self.shared.changed.wait_timeout_while(self.shared.queue(), COMMIT, is_calm);
+            let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
+            self.taken.append(&mut queue.entries);
+            let is_last = queue.is_closed;
+            drop(queue);
+            let is_urgent = self.taken.iter().any(|entry| !matches!(entry, Entry::Device(_)));
+            let is_due = (is_urgent || written_at.elapsed() >= IDLE_COMMIT)
+                && self.failed_at.is_none_or(|at| at.elapsed() >= RETRY);
+            if !self.taken.is_empty() && (is_due || is_last) {
                 self.write_or_keep();
+                written_at = Instant::now();
             }
-            let excess = self.waiting.len().saturating_sub(MAX_WAITING);
-            self.lost.fetch_add(self.waiting.drain(..excess).len() as u64, Ordering::Relaxed);
+            if is_last {
+                return;
+            }
         }
-        if !self.waiting.is_empty() {
-            self.write_or_keep();
-        }
-        self.lost.fetch_add(self.waiting.len() as u64, Ordering::Relaxed);
     }
 
     fn write_or_keep(&mut self) {
@@ -100,19 +175,48 @@ impl Worker {
             _ => {}
         }
         self.failed_at = written.is_err().then(Instant::now);
+        if written.is_ok() {
+            let kernels = self
+                .taken
+                .iter()
+                .filter_map(|entry| if let Entry::Job(job) = entry { job.kernels.as_ref() } else { None });
+            let kernels: usize = kernels.map(|log| log.runs.len()).sum();
+            let count = std::mem::take(&mut self.taken).len();
+            let mut queue = self.shared.queue();
+            (queue.count, queue.kernels) = (queue.count - count, queue.kernels - kernels);
+            self.shared.changed.notify_all();
+        }
     }
 
     /// After an error the file is opened anew, since it may have been moved away.
     fn write(&mut self) -> Result<(), Error> {
-        let mut store = self.store.take().map_or_else(|| Store::create(&self.path), Ok)?;
+        let mut store =
+            self.store.take().filter(|_| self.path.exists()).map_or_else(|| Store::create(&self.path), Ok)?;
         let transaction = store.0.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        for entry in &self.waiting {
+        let (mut sums, mut has_kernels) = (totals::Sums::default(), false);
+        for entry in &self.taken {
             match entry {
+                Entry::Job(job) => {
+                    has_kernels |= job.kernels.is_some();
+                    jobs::put(&transaction, job)?.into_iter().for_each(|id| sums.add(id, job));
+                }
                 Entry::Incident(incident) => incidents::put(&transaction, incident)?,
+                Entry::Device(news) => devices::put(&transaction, news)?,
             }
         }
+        sums.put(&transaction)?;
+        if has_kernels {
+            retention::trim_kernel_logs(&transaction)?;
+        }
+        if let Some(limits) = self.limits {
+            let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as i64);
+            if self.aged_at.is_none_or(|at| at.elapsed() >= AGING) {
+                limits.enforce_age(&transaction, now)?;
+                self.aged_at = Some(Instant::now());
+            }
+            limits.enforce_size(&transaction, now)?;
+        }
         transaction.commit()?;
-        self.waiting.clear();
         self.store = Some(store);
         Ok(())
     }

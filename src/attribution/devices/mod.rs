@@ -85,6 +85,10 @@ impl Devices {
         }
     }
 
+    pub fn has_readings(&self, now: Nanos) -> bool {
+        self.0.values().any(|device| device.last_read.is_some_and(|at| at + SILENCE > now))
+    }
+
     pub fn info(&self, index: u32) -> Option<&DeviceInfo> {
         self.0.get(&index).map(|device| &device.info)
     }

@@ -107,6 +107,12 @@ impl Accounts {
         }
     }
 
+    /// Whether a process that the driver lists has the probe. Unknown while none on that device has.
+    pub fn is_app(&self, index: u32, pid: u32) -> Option<bool> {
+        let card = self.cards.values().find(|card| card.index == Some(index) && !card.books.is_empty())?;
+        Some(card.strangers().iter().all(|process| process.pid != pid))
+    }
+
     pub fn probe_left(&mut self, at: Nanos, probe: u32) {
         for card in self.cards.values_mut() {
             if card.books.remove(&probe).is_some() {

@@ -5,6 +5,7 @@ mod contention;
 mod device;
 mod gpu;
 mod http;
+pub mod lanes;
 pub mod memory;
 mod phases;
 mod stages;

@@ -25,11 +25,11 @@ impl Harness {
 
     fn give(&mut self, event: Event) {
         self.engine.handle(event, &mut |output| match output {
-            Output::Job(record) => self.records.push(record),
+            Output::Job(job) => self.records.push(job.record),
             Output::Incident(incident) => {
                 self.incidents.extend(incident.is_due_for_export.then_some(*incident))
             }
-            Output::Warning(_) => {}
+            Output::Device(_) | Output::Warning(_) => {}
         });
     }
 

@@ -160,9 +160,10 @@ impl Session {
                 cupti.version
             )),
         });
-        match supported.map(|cupti| self.cupti.set(cupti)) {
-            Ok(Ok(())) => {}
-            Ok(Err(_already_attached)) => return,
+        match supported.map(|cupti| self.cupti.set(cupti).is_ok()) {
+            Ok(true) => {}
+            // It is attached already.
+            Ok(false) => return,
             Err(reason) => return self.fall_back(&reason),
         }
         let mut control = os::lock(&self.control);

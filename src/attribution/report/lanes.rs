@@ -1,0 +1,97 @@
+//! What the history and the live view show of a job, beyond its span.
+
+use std::collections::HashMap;
+
+use super::{Sources, party};
+use crate::attribution::job::Job;
+use crate::attribution::lifecycle::View;
+use crate::attribution::timeline::Kind;
+use crate::attribution::usage::Periods;
+use crate::model::{JobState, KernelLog, KernelRun, Lanes, LiveJob, Nanos, Window, millis};
+
+/// Its login, or else its session, or else its address.
+pub fn user(job: &Job) -> Option<String> {
+    let address = || job.request.as_ref().map(|request| request.client.to_string());
+    job.hook.user.clone().or_else(|| job.session().map(String::from)).or_else(address)
+}
+
+/// `whole` is the job's span, or as much of it as has passed.
+pub fn lanes(view: &View<'_>, whole: Window, sources: &Sources<'_>) -> Lanes {
+    let job = view.job;
+    let offset = |at: Nanos| millis(at.saturating_sub(whole.start) as f64);
+    let within = |window: Window| window.overlap(whole).map(|part| (offset(part.start), offset(part.end)));
+    let running = view.running();
+    let queued_at = job.hook.queued_at.or(job.answers_later().then(|| job.submitted_at()));
+    let usages = || job.works.iter().filter_map(|tag| sources.timeline.usage(*tag));
+    let listed = |all: &mut dyn Iterator<Item = &Periods>| {
+        let periods = all.flat_map(|periods| &periods.list);
+        periods
+            .map(|period| {
+                (offset(period.window.start), offset(period.window.end), millis(period.busy as f64))
+            })
+            .collect()
+    };
+    Lanes {
+        queued: queued_at.and_then(|at| within(Window::new(at, running.map_or(whole.end, |ran| ran.start)))),
+        running: running.and_then(within),
+        busy: listed(&mut usages().map(|usage| &usage.periods)),
+        blocked: listed(&mut usages().map(|usage| &usage.blocked)),
+    }
+}
+
+pub fn kernel_log(job: &Job, start: Nanos, sources: &Sources<'_>) -> Option<KernelLog> {
+    let mut log = KernelLog::default();
+    let (mut names, mut devices) = (HashMap::new(), HashMap::new());
+    for usage in job.works.iter().filter_map(|tag| sources.timeline.usage(*tag)) {
+        log.omitted += usage.unlogged;
+        for item in &usage.log {
+            let kind = match item.kind {
+                Kind::Kernel(name) => Some(name),
+                Kind::Copy { .. } => None,
+            };
+            let name = *names.entry(kind).or_insert_with(|| {
+                let name =
+                    kind.map_or("copy", |name| name.map_or("kernel", |id| sources.probes.kernel_name(id)));
+                log.names.push(name.to_owned());
+                log.names.len() as u32 - 1
+            });
+            let device = *devices.entry(item.device).or_insert_with(|| {
+                log.devices.push(sources.probes.device_uuid(item.device).to_owned());
+                (log.devices.len() - 1) as u8
+            });
+            let (offset, delay) =
+                (item.ran.start.saturating_sub(start), item.ran.start.saturating_sub(item.launched));
+            log.runs.push(KernelRun { name, device, offset, duration: item.ran.len(), delay });
+        }
+    }
+    log.runs.sort_unstable_by_key(|run| (run.offset, run.duration));
+    (!log.runs.is_empty()).then_some(log)
+}
+
+pub fn live(view: &View<'_>, now: Nanos, unix_offset: i64, sources: &Sources<'_>) -> LiveJob {
+    let (job, ending) =
+        (view.job, view.ending().filter(|ending| ending.final_at <= now || !ending.incomplete));
+    let whole = Window::new(
+        job.opened_at,
+        ending.as_ref().filter(|_| !view.is_working()).map_or(now, |ending| ending.at),
+    );
+    let party = party(view, sources.functions);
+    let usages = job.works.iter().filter_map(|tag| sources.timeline.usage(*tag));
+    let busy_ns: Nanos = usages.map(|usage| usage.busy_ns()).sum();
+    let known = view.all.iter().filter(|work| work.memory.is_known());
+    LiveJob {
+        trace_id: party.trace_id,
+        name: party.name,
+        user: user(job),
+        state: match (ending, view.running()) {
+            (Some(_), _) if !view.is_working() => JobState::Ended,
+            (_, Some(_)) => JobState::Running,
+            (_, None) => JobState::Queued,
+        },
+        start_unix_ns: whole.start.saturating_add_signed(unix_offset),
+        duration_ms: millis(whole.len() as f64),
+        gpu_ms: (job.gpu.coverage.is_whole() && !job.works.is_empty()).then(|| millis(busy_ns as f64)),
+        memory_bytes: known.map(|work| work.memory.retained).reduce(u64::saturating_add),
+        lanes: lanes(view, whole, sources),
+    }
+}

@@ -1,0 +1,62 @@
+//! How larger values are stored: JSON as text, or deflated as a blob when it is long.
+
+use std::io::{Read, Write};
+
+use flate2::Compression;
+use flate2::read::DeflateDecoder;
+use flate2::write::DeflateEncoder;
+use rusqlite::types::{Value, ValueRef};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Error;
+use crate::model::KernelLog;
+
+/// A plain request's span is shorter, and is not worth the time.
+const MAX_PLAIN_BYTES: usize = 2000;
+const MAX_UNPACKED_BYTES: u64 = 256 << 20;
+
+fn unwritable(error: impl std::error::Error + Send + Sync + 'static) -> rusqlite::Error {
+    rusqlite::Error::ToSqlConversionFailure(error.into())
+}
+
+fn deflate(bytes: &[u8]) -> rusqlite::Result<Vec<u8>> {
+    let mut encoder = DeflateEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(bytes).and_then(|()| encoder.finish()).map_err(unwritable)
+}
+
+fn inflate(packed: &[u8]) -> Result<Vec<u8>, Error> {
+    let mut bytes = Vec::new();
+    DeflateDecoder::new(packed)
+        .take(MAX_UNPACKED_BYTES)
+        .read_to_end(&mut bytes)
+        .map_err(|_| Error::Damaged)?;
+    Ok(bytes)
+}
+
+pub fn json(value: &impl Serialize) -> rusqlite::Result<Value> {
+    let text = serde_json::to_string(value).map_err(unwritable)?;
+    Ok(if text.len() <= MAX_PLAIN_BYTES { Value::Text(text) } else { Value::Blob(deflate(text.as_bytes())?) })
+}
+
+pub fn read_json<T: DeserializeOwned>(cell: ValueRef<'_>) -> Result<T, Error> {
+    match cell {
+        ValueRef::Text(text) => serde_json::from_slice(text),
+        ValueRef::Blob(packed) => serde_json::from_slice(&inflate(packed)?),
+        _ => return Err(Error::Damaged),
+    }
+    .map_err(|_| Error::Damaged)
+}
+
+pub fn kernels(log: &KernelLog) -> rusqlite::Result<Vec<u8>> {
+    deflate(&postcard::to_stdvec(log).map_err(unwritable)?)
+}
+
+pub fn read_kernels(packed: &[u8]) -> Result<KernelLog, Error> {
+    let log: KernelLog = postcard::from_bytes(&inflate(packed)?).map_err(|_| Error::Damaged)?;
+    let is_whole = log
+        .runs
+        .iter()
+        .all(|run| (run.name as usize) < log.names.len() && usize::from(run.device) < log.devices.len());
+    is_whole.then_some(log).ok_or(Error::Damaged)
+}

@@ -1,0 +1,147 @@
+//! Sums by function and by user. They are kept for each minute and hour, so that a period of any
+//! length needs single jobs only for its ragged ends.
+
+use std::collections::HashMap;
+
+use rusqlite::{Connection, params};
+
+use super::jobs::{bounds, wait_ms};
+use super::{Error, Store};
+use crate::model::{FinishedJob, Period, SECOND, Total, attr, millis};
+
+/// The longest first. Each divides the one before.
+const STEPS: [i64; 2] = [3600 * SECOND as i64, 60 * SECOND as i64];
+const FIGURES: [&str; 7] =
+    ["duration_ms", "queue_ms", "gpu_ms", "wait_ms", "wait_caused_ms", "energy_j", "cost"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum By {
+    Function = 0,
+    User = 1,
+}
+
+#[derive(Default)]
+struct Sum {
+    requests: i64,
+    failures: i64,
+    figures: [Option<f64>; FIGURES.len()],
+}
+
+/// The jobs of one commit.
+#[derive(Default)]
+pub struct Sums<'a> {
+    sums: HashMap<(By, i64, i64, &'a str), Sum>,
+    longest_ms: f64,
+}
+
+impl<'a> Sums<'a> {
+    pub fn add(&mut self, id: i64, job: &'a FinishedJob) {
+        let span = &job.record.span;
+        let (duration_ms, figure) = (millis(span.window.len() as f64), |key| span.attributes.number(key));
+        self.longest_ms = self.longest_ms.max(duration_ms);
+        let figures = [
+            Some(duration_ms),
+            figure(attr::QUEUE_MS),
+            figure(attr::GPU_TIME_MS),
+            wait_ms(&span.attributes),
+            figure(attr::WAIT_CAUSED_MS),
+            figure(attr::ENERGY_J),
+            figure(attr::COST),
+        ];
+        for (by, key) in
+            [(By::Function, span.name.as_str()), (By::User, job.user.as_deref().unwrap_or_default())]
+        {
+            for step in STEPS {
+                let sum = self.sums.entry((by, step, id - id % step, key)).or_default();
+                sum.requests += 1;
+                sum.failures += i64::from(span.failed);
+                for (total, more) in sum.figures.iter_mut().zip(figures) {
+                    *total = more.map(|more| more + total.unwrap_or(0.0)).or(*total);
+                }
+            }
+        }
+    }
+
+    pub fn put(self, connection: &Connection) -> rusqlite::Result<()> {
+        if self.sums.is_empty() {
+            return Ok(());
+        }
+        let add =
+            |name: &str| format!("{name} = coalesce({name} + excluded.{name}, {name}, excluded.{name})");
+        let changes: Vec<_> = ["requests", "failures"].into_iter().chain(FIGURES).map(add).collect();
+        let mut upsert = connection.prepare_cached(&format!(
+            "INSERT INTO totals VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET {}",
+            changes.join(", ")
+        ))?;
+        for ((by, step, start, key), Sum { requests, failures, figures: [a, b, c, d, e, f, g] }) in self.sums
+        {
+            upsert.execute(params![by as i64, step, start, key, requests, failures, a, b, c, d, e, f, g])?;
+        }
+        connection
+            .prepare_cached("UPDATE longest SET duration_ms = ?1 WHERE duration_ms < ?1")?
+            .execute([self.longest_ms])
+            .map(drop)
+    }
+}
+
+/// Removes the sums that end by this time. One that it cuts through is never read again.
+pub fn forget(connection: &Connection, before: i64) -> rusqlite::Result<()> {
+    let mut delete = connection
+        .prepare_cached("DELETE FROM totals WHERE kind IN (0, 1) AND step_ns = ? AND start_ns <= ?")?;
+    STEPS.into_iter().try_for_each(|step| delete.execute([step, before.saturating_sub(step)]).map(drop))
+}
+
+/// Adds the queries that cover the time between two instants, in whole steps where they fit.
+fn cover(since: i64, until: i64, steps: &[i64], by: By, parts: &mut Vec<String>) {
+    let figures = FIGURES.join(", ");
+    let Some((&step, finer)) = steps.split_first() else {
+        let key = if by == By::Function { "name" } else { "coalesce(user, '')" };
+        let failed = "coalesce(outcome IN ('error', 'crashed'), 0)";
+        return parts.push(format!(
+            "SELECT {key} AS key, 1 AS requests, {failed} AS failures, {figures} FROM jobs WHERE id >= {since} AND id < {until}"
+        ));
+    };
+    let (first, end) = (since.saturating_add(step - 1) / step * step, until / step * step);
+    if first >= end {
+        return cover(since, until, finer, by, parts);
+    }
+    cover(since, first, finer, by, parts);
+    parts.push(format!(
+        "SELECT key, requests, failures, {figures} FROM totals
+         WHERE kind = {} AND step_ns = {step} AND start_ns >= {first} AND start_ns < {end}",
+        by as i64
+    ));
+    cover(end, until, finer, by, parts);
+}
+
+impl Store {
+    /// Of the jobs that started in the period: those with the most GPU time first, and then the longest.
+    pub fn totals(&self, period: Period, by: By, limit: u32) -> Result<Vec<Total>, Error> {
+        let _snapshot = self.0.unchecked_transaction()?;
+        let (since, until) = bounds(period);
+        let forgotten: i64 = self.0.query_row("SELECT before_ns FROM forgotten", [], |row| row.get(0))?;
+        let mut parts = Vec::new();
+        cover(since.max(forgotten), until, &STEPS, by, &mut parts);
+        let sums: Vec<_> = FIGURES.iter().map(|name| format!("sum({name})")).collect();
+        let mut query = self.0.prepare(&format!(
+            "SELECT key, sum(requests), sum(failures), {} FROM ({}) GROUP BY key ORDER BY 6 DESC, 4 DESC LIMIT ?",
+            sums.join(", "),
+            parts.join(" UNION ALL ")
+        ))?;
+        let totals = query.query_map([limit], |row| {
+            Ok(Total {
+                key: row.get(0)?,
+                requests: row.get::<_, i64>(1)? as u64,
+                failures: row.get::<_, i64>(2)? as u64,
+                duration_ms: row.get(3)?,
+                queue_ms: row.get(4)?,
+                gpu_ms: row.get(5)?,
+                wait_ms: row.get(6)?,
+                wait_caused_ms: row.get(7)?,
+                energy_j: row.get(8)?,
+                cost: row.get(9)?,
+            })
+        })?;
+        Ok(totals.collect::<Result<_, _>>()?)
+    }
+}
