@@ -2,7 +2,6 @@
 
 import re
 
-import pytest
 from support import ROOT
 from support.recordings import gpuspan
 
@@ -14,12 +13,21 @@ def test_every_attribute_is_described():
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 
-@pytest.mark.parametrize("command", ["run", "proxy", "exec", "replay"])
-def test_every_option_is_described(command):
-    options = set(re.findall(r"^ +(--[a-z-]+)", gpuspan(command, "--help").stdout, re.MULTILINE))
-    manual = (ROOT / "docs/commands.md").read_text()
-    assert options
-    assert [option for option in options if option not in manual] == []
+def options_of(*command):
+    """Those of its subcommands too."""
+    usage = gpuspan(*command, "--help").stdout
+    listed = re.search(r"^Commands:\n(.*?)\n\n", usage, re.MULTILINE | re.DOTALL)
+    names = set(re.findall(r"^  ([a-z]+)", listed[1], re.MULTILINE)) - {"help"} if listed else set()
+    found = set(re.findall(r"^ +(--[a-z-]+)", usage, re.MULTILINE)) | {
+        f"gpuspan {name}" for name in names if not command
+    }
+    return found.union(*(options_of(*command, name) for name in names))
+
+
+def test_every_command_and_option_is_described():
+    options, manual = options_of(), "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    assert {"--listen", "--slower-than", "gpuspan replay"} <= options
+    assert [option for option in options if not re.search(f"{option}(?![a-z-])", manual)] == []
 
 
 def test_the_hooks_files_are_all_in_the_binary():

@@ -108,7 +108,12 @@ def test_jaeger_finds_an_oom_by_its_error_type_whatever_the_sampler(jaeger):
     jobs = {job["name"]: job for job in replay(path, **jaeger.environment, OTEL_TRACES_SAMPLER="always_off")}
     victim = jaeger.job(jobs["gradio take"]["trace_id"])
     start = victim["startTime"]
-    query = {"service": "gpuspan", "tags": '{"error.type": "gpu_out_of_memory"}', "start": start, "end": start + 10**7}
+    query = {
+        "service": "gpuspan",
+        "tags": '{"error.type": "gpu_out_of_memory"}',
+        "start": start,
+        "end": start + 10**7,
+    }
     (found,) = httpx.get(f"http://127.0.0.1:{jaeger.ports['query']}/api/traces", params=query).json()["data"]
     assert "gpu out of memory" in [span["operationName"] for span in found["spans"]]
     assert jaeger.job(victim["tags"]["gpu.oom.culprit_trace_id"])["operationName"] == "gradio hog"

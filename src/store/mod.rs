@@ -6,6 +6,8 @@ mod jobs;
 mod packing;
 mod retention;
 mod schema;
+#[cfg(test)]
+mod tests;
 mod totals;
 mod writer;
 

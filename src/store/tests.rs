@@ -1,0 +1,130 @@
+//! The quick queries against plain sums.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rand::prelude::*;
+
+use super::*;
+use crate::model::{
+    DeviceNews, FinishedJob, GAUGES_STEP, Gauges, KernelLog, KernelRun, Lanes, Output, Period, Record,
+    SECOND, Span, SpanContext, SpanId, TraceId, Window, attr,
+};
+
+const EPOCH: u64 = 1_700_000_000 * SECOND;
+
+fn job(number: u64, start: u64, seconds: u64, gpu_ms: Option<f64>) -> FinishedJob {
+    let mut span = Span::new(format!("f{}", number % 3), Window::new(start, start + seconds * SECOND))
+        .with(attr::JOB, true);
+    span.attributes.set_known(attr::GPU_TIME_MS, gpu_ms);
+    let context = SpanContext {
+        trace: TraceId(u128::MAX / 1009 * u128::from(number % 1009)),
+        span: SpanId(number),
+        parent: None,
+        tracestate: None,
+    };
+    let record = Record { context, span, unix_offset: 0, is_vital: false };
+    FinishedJob { record, user: Some(format!("u{}", number % 7)), lanes: Lanes::default(), kernels: None }
+}
+
+fn stored(outputs: impl IntoIterator<Item = Output>) -> (tempfile::TempDir, Store) {
+    let folder = tempfile::tempdir().unwrap();
+    let writer = Writer::start(path_in(folder.path()), None).unwrap();
+    outputs.into_iter().for_each(|output| writer.send(output));
+    assert_eq!(writer.shut_down(Duration::from_secs(60)), 0);
+    let store = Store::open(&path_in(folder.path())).unwrap().unwrap();
+    (folder, store)
+}
+
+#[test]
+fn totals_and_bars_agree_with_a_plain_count_in_any_period() {
+    let mut rng = StdRng::seed_from_u64(5);
+    let any_time =
+        |rng: &mut StdRng| EPOCH + rng.random_range(0..20_000) * SECOND + 1000 * rng.random_range(0..1000);
+    let jobs: Vec<_> = (0..1000)
+        .map(|number| {
+            job(number, any_time(&mut rng), number % 500, (number % 3 > 0).then_some(number as f64))
+        })
+        .collect();
+    let (_folder, store) = stored(jobs.iter().cloned().map(Box::new).map(Output::Job));
+    for _ in 0..100 {
+        let (a, b) = (any_time(&mut rng), any_time(&mut rng));
+        let period = Period { since: a.min(b), until: a.max(b) };
+        let mut plain = BTreeMap::<String, (u64, Option<f64>)>::new();
+        for span in jobs
+            .iter()
+            .map(|job| &job.record.span)
+            .filter(|span| (period.since..period.until).contains(&span.window.start))
+        {
+            let (count, gpu_ms) = plain.entry(span.name.clone()).or_default();
+            *count += 1;
+            *gpu_ms = span.attributes.number(attr::GPU_TIME_MS).map(|ms| ms + gpu_ms.unwrap_or(0.0));
+        }
+        let totals = store.totals(period, By::Function, 10).unwrap();
+        assert_eq!(
+            totals
+                .into_iter()
+                .map(|total| (total.key, (total.requests, total.gpu_ms)))
+                .collect::<BTreeMap<_, _>>(),
+            plain
+        );
+        let by_user: u64 =
+            store.totals(period, By::User, 10).unwrap().iter().map(|total| total.requests).sum();
+        assert_eq!(by_user, plain.values().map(|(count, _)| count).sum::<u64>());
+        let overlapping = jobs.iter().filter(|job| {
+            job.record.span.window.start < period.until && job.record.span.window.end >= period.since
+        });
+        assert_eq!(store.bars(period, 5000).unwrap().len(), overlapping.count());
+    }
+    for job in jobs.iter().step_by(97) {
+        let trace = job.record.context.trace;
+        for digits in [6, 16, 17, 32] {
+            let found = store.jobs_of_trace(&trace.to_string()[..digits]).unwrap();
+            assert_eq!(found.iter().map(|job| job.trace_id).collect::<Vec<_>>(), [trace]);
+        }
+    }
+}
+
+#[test]
+fn jobs_that_start_in_the_same_nanosecond_are_all_kept() {
+    let (_folder, store) = stored((0..5).map(|number| Output::Job(Box::new(job(number, EPOCH, 1, None)))));
+    assert_eq!(store.jobs(&Filter::default(), Page::latest(10)).unwrap().len(), 5);
+}
+
+#[test]
+fn kernel_detail_stays_for_recent_slow_and_failed_jobs() {
+    let run = KernelRun { name: 0, device: 0, offset: 1, duration: 2, delay: 3 };
+    let log = KernelLog { names: vec!["k".into()], devices: vec!["GPU".into()], runs: vec![run], omitted: 0 };
+    let (_folder, store) = stored((0..400).map(|number| {
+        let mut job = job(number, EPOCH + number * SECOND, if number < 50 { 99 } else { 1 }, None);
+        job.record.span.failed = number == 70;
+        Output::Job(Box::new(FinishedJob { kernels: Some(log.clone()), ..job }))
+    }));
+    let kept: Vec<_> = (0..400)
+        .filter(|number| store.kernels(EPOCH + number * SECOND).unwrap() == Some(log.clone()))
+        .collect();
+    assert_eq!(kept, (0..50).chain([70]).chain(300..400).collect::<Vec<_>>());
+}
+
+#[test]
+fn coarse_readings_keep_the_mean_the_peak_and_what_is_unknown() {
+    let (_folder, store) = stored((0..3000).map(|step| {
+        Output::Device(DeviceNews::Gauges(Gauges {
+            unix_ns: EPOCH + step * GAUGES_STEP,
+            utilization: Some((step % 2) as f64),
+            memory_used_bytes: Some(if step == 1234 { 9 } else { 1 }),
+            throttle: Some(1 << (step % 3)),
+            ..Gauges::default()
+        }))
+    }));
+    assert_eq!(store.extent().unwrap(), Some(Period { since: EPOCH, until: EPOCH + 600 * SECOND }));
+    assert_eq!(store.gauges(Period::ALL, 5000).unwrap().len(), 3000);
+    let coarse = store.gauges(Period::ALL, 10).unwrap();
+    assert!((10..=11).contains(&coarse.len()));
+    assert!(
+        coarse
+            .iter()
+            .all(|step| (step.utilization, step.power_w, step.throttle) == (Some(0.5), None, Some(7)))
+    );
+    assert_eq!(coarse.iter().filter(|step| step.memory_used_bytes == Some(9)).count(), 1);
+}
