@@ -120,6 +120,10 @@ impl Ledger {
         }
     }
 
+    pub fn has_pool(&self, device: u32) -> bool {
+        self.devices.get(&device).is_some_and(|device| device.pool.is_some())
+    }
+
     pub fn set_pool(&mut self, device: u32, allocated: u64, reserved: u64) {
         let device = self.devices.entry(device).or_default();
         let pool = device.pool.get_or_insert_default();

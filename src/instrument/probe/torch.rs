@@ -78,9 +78,13 @@ pub extern "C-unwind" fn report_usage(
     reserved: usize,
     device: Device,
 ) {
-    if let Some(device) = device.cuda_ordinal() {
+    if let Some(device) = device.cuda_ordinal().filter(|_| size >= 0 || Session::get().is_some()) {
         with_session(|session| {
             let mut ledger = os::lock(&session.ledger);
+            // A forked child can drop its parent's tensors, but the pool is not its own.
+            if size < 0 && !ledger.has_pool(device) {
+                return;
+            }
             ledger.set_pool(device, allocated as u64, reserved as u64);
             let (address, owner) = (address.addr() as u64, session.owner());
             match u64::try_from(size) {
