@@ -8,6 +8,7 @@ use super::lifecycle::{Ending, View};
 use super::report::{self, FunctionNames};
 use crate::model::{
     Exit, Failure, FailureKind, MILLISECOND, Nanos, Outcome, Party, SECOND, Shortage, Source, SpanId, Tag,
+    Window,
 };
 
 /// Xids that mean the hardware or the driver failed. The others are some program's own fault,
@@ -68,9 +69,13 @@ impl Roster for OpenJobs<'_> {
         each.collect()
     }
 
-    fn running_at(&self, at: Nanos) -> Vec<SpanId> {
-        let runs =
-            |job: &&Job| self.jobs.view(job).running().is_some_and(|ran| (ran.start..=ran.end).contains(&at));
+    fn running_in(&self, window: Window) -> Vec<SpanId> {
+        let runs = |job: &&Job| {
+            self.jobs
+                .view(job)
+                .running()
+                .is_some_and(|ran| ran.start <= window.end && window.start <= ran.end)
+        };
         self.jobs.open.values().filter(runs).map(|job| job.context.span).collect()
     }
 }
@@ -126,6 +131,7 @@ impl Engine {
             job.app_exited_at.get_or_insert(at);
             job.is_death_told |= was_asked;
         }
+        self.incidents.app_exited(at);
         let has_served = std::mem::take(&mut self.has_served);
         match exit {
             Some(_) if was_asked => self.incidents.excuse_death(),

@@ -200,7 +200,10 @@ impl Engine {
                 self.accounts.probe_left(at, probe);
             }
             ProbeEvent::Tracing(tracing) => self.probes.set_tracing(probe, at, tracing),
-            ProbeEvent::Watermark { until } => self.probes.set_watermark(probe, at, until),
+            ProbeEvent::Watermark { until } => {
+                self.probes.set_watermark(probe, at, until);
+                Accounts::round_ended(probe, &mut self.jobs.works);
+            }
             ProbeEvent::Lost { .. } => self.probes.lost_records(probe, at),
             ProbeEvent::KernelName { id, name } => self.probes.name_kernel(probe, id, name),
             ProbeEvent::Activity(activity) => self.add_activity(probe, &activity),
@@ -348,6 +351,7 @@ impl Engine {
     fn remember(&mut self, record: &mut Record, ending: &Ending, emit: &mut impl FnMut(Output)) {
         let Record { context, span, is_vital, .. } = record;
         let view = self.jobs.view(&self.jobs.open[&context.span]);
+        self.incidents.job_ran(view.running(), ending.at);
         if let (Some(slot), Some(running)) = (view.job.slot(), view.running()) {
             let holder = JobRef { trace: context.trace, span: context.span, name: span.name.clone() };
             self.slots.remember(slot, holder, Window::new(running.start, running.end.min(span.window.end)));

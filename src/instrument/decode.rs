@@ -11,6 +11,7 @@ use crate::protocol::privacy::Salt;
 use crate::protocol::{failure, kernel_name, trace_context};
 
 const MAX_BATCH: usize = 1024;
+const _: () = assert!(wire::EARLIER == crate::model::EARLIER);
 
 /// The hook's JSON: `{"at": 1, "began": {...}}`.
 #[derive(Deserialize)]

@@ -69,7 +69,6 @@ pub enum Message {
 }
 
 /// The owner of what is held by works too many to list.
-#[allow(dead_code, reason = "to the sidecar it is one more tag that it does not know")]
 pub const EARLIER: u64 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -7,6 +7,9 @@ use super::Tag;
 pub const MIB: u64 = 1 << 20;
 pub const GIB: u64 = 1 << 30;
 
+/// Holds what a probe has merged, of works too many to keep apart.
+pub const EARLIER: Tag = 1;
+
 /// One process on one device.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

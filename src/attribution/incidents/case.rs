@@ -52,6 +52,11 @@ impl Case {
         self.sources.contains(&Source::Exception) || self.sources.contains(&Source::Response)
     }
 
+    /// An exception with no job is that of a job we never saw, such as one older than this proxy.
+    pub fn may_be_guessed(&self) -> bool {
+        !self.was_raised()
+    }
+
     /// How much its scene is worth.
     pub fn rank(&self) -> u8 {
         match &self.scene {

@@ -96,6 +96,9 @@ impl Scene {
             && cached.saturating_mul(CACHE_WEIGHT) >= most.max(untagged)
         {
             Diagnosis::of(Cause::Fragmentation, true)
+        } else if self.requested.is_none() && cached > most {
+            // The cache starves libraries outside the pool, and may be what the victim just let go.
+            unknown
         } else if counts(most) && most >= untagged && most >= self.demand() / MINOR {
             Diagnosis { cause, culprits: self.culprits(kind, room), is_sufficient: most >= shortfall }
         } else if limit.is_some() {
@@ -154,6 +157,8 @@ mod tests {
             (limited(12_000, 11_000, scene(2000, &[(Running, 8000)])), "concurrent_requests 8000"),
             (scene(4000, &[(Untagged, 15_000), (Running, 3000)]), "unknown"),
             (scene(100, &[(Running, 9000)]), "unknown"),
+            // A library outside the pool failed, with no size given.
+            (Scene { requested: None, ..scene(0, &[(Cached, 17_900), (Running, 2500)]) }, "unknown"),
             (Scene::default(), "unknown"),
         ];
         for (scene, expected) in cases {

@@ -9,13 +9,15 @@ mod diagnosis;
 mod dossier;
 mod wording;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 
 pub use self::case::Case;
 use self::dossier::Dossier;
 pub use self::dossier::Involvement;
 pub use self::wording::explain_message;
-use crate::model::{FailureKind, Incident, MILLISECOND, Nanos, Outcome, Party, SECOND, Source, SpanId};
+use crate::model::{
+    FailureKind, Incident, MILLISECOND, Nanos, ONGOING, Outcome, Party, SECOND, Source, SpanId, Window,
+};
 
 const MAX_CASES: usize = 1024;
 const MAX_DOSSIERS: usize = 256;
@@ -27,6 +29,8 @@ const REPEAT: Nanos = 50 * MILLISECOND;
 const OUTCOME_PATIENCE: Nanos = 500 * MILLISECOND;
 /// The app's output and a job's failure are this far apart at most.
 pub const NEARBY: Nanos = SECOND;
+/// Output is read this long after it was printed, at most.
+const READING: Nanos = 500 * MILLISECOND;
 /// A pool that the driver refused waits for the device, empties its cache and asks again.
 const RETRY_PATIENCE: Nanos = 5 * SECOND;
 /// The keeper ends the app's leftovers before it tells of the exit.
@@ -52,7 +56,7 @@ pub trait Roster {
     fn status(&self, job: SpanId) -> Option<Status>;
     /// Those that failed within the app.
     fn failed(&self) -> Vec<Status>;
-    fn running_at(&self, at: Nanos) -> Vec<SpanId>;
+    fn running_in(&self, window: Window) -> Vec<SpanId>;
 }
 
 #[derive(Default)]
@@ -65,6 +69,10 @@ pub struct Incidents {
     involved: HashMap<SpanId, Involvement>,
     /// When the kernel last killed a process for memory, and whether in our cgroup.
     oom_kill: Option<(Nanos, bool)>,
+    /// When the app last exited.
+    exited_at: Option<Nanos>,
+    /// The latest time at which a job that is no longer open ran.
+    last_run_at: Option<Nanos>,
     pub lost: u64,
 }
 
@@ -93,7 +101,23 @@ impl Incidents {
 
     /// The driver granted these jobs, or untagged work, what it had just refused.
     pub fn recovered(&mut self, jobs: &[SpanId]) {
-        self.cases.retain(|case| !(case.is_only_from(Source::Driver) && case.jobs == jobs));
+        let is_theirs = |case: &Case| if case.is_guessed { jobs.is_empty() } else { case.jobs == jobs };
+        self.cases.retain(|case| !(case.is_only_from(Source::Driver) && is_theirs(case)));
+    }
+
+    pub fn app_exited(&mut self, at: Nanos) {
+        self.exited_at = Some(at);
+    }
+
+    /// Whether the app has not been started again in between. Word of a failure may trail the exit.
+    fn is_same_process(&self, known: &Case, later: &Case) -> bool {
+        self.exited_at.is_none_or(|exit| exit < known.at || later.at <= exit + READING)
+    }
+
+    /// For a job that is being emitted.
+    pub fn job_ran(&mut self, ran: Option<Window>, ended_at: Nanos) {
+        let end = ran.map(|ran| if ran.end == ONGOING { ended_at } else { ran.end });
+        self.last_run_at = self.last_run_at.max(end);
     }
 
     pub fn oom_kill(&mut self, at: Nanos, in_cgroup: bool) {
@@ -140,10 +164,14 @@ impl Incidents {
             case.jobs.is_empty() && case.death.is_none() && (is_last || case.at + GATHERING <= now)
         };
         let loose: Vec<_> = self.cases.extract_if(.., is_ready).collect();
-        let failed = if loose.is_empty() { Vec::new() } else { roster.failed() };
+        let mut failed = if loose.is_empty() { Vec::new() } else { roster.failed() };
+        let explained = self.cases.iter().filter(|known| known.death.is_none()).flat_map(|known| &known.jobs);
+        let explained: HashSet<_> = explained.collect();
+        failed.retain(|job| !self.involves(job.party.span_id) && !explained.contains(&job.party.span_id));
         for mut case in loose {
             let near = |known: &Case| {
-                Some(known.distance_from(case.at)).filter(|far| *far <= 2 * NEARBY && known.could_be(&case))
+                let could_be = known.could_be(&case) && self.is_same_process(known, &case);
+                Some(known.distance_from(case.at)).filter(|far| *far <= 2 * NEARBY && could_be)
             };
             let cases = self
                 .cases
@@ -160,10 +188,8 @@ impl Incidents {
             // A job that failed for a reason of its own is the last resort: it may have run a program that failed.
             let unexplained = failed.iter().filter_map(|job| {
                 let (id, distance) = (job.party.span_id, job.ended?.0.abs_diff(case.at));
-                let is_free = !self.involves(id)
-                    && !self.cases.iter().any(|known| known.death.is_none() && known.jobs.contains(&id));
                 let may_claim = !job.has_reason || (known.is_none() && !case.is_weak);
-                (is_free && may_claim && distance <= NEARBY && job.opened_at <= case.at).then_some((
+                (may_claim && distance <= NEARBY && job.opened_at <= case.at).then_some((
                     job.has_reason,
                     distance,
                     id,
@@ -171,12 +197,13 @@ impl Incidents {
             });
             let unexplained = unexplained
                 .min()
-                .filter(|_| case.kind() != FailureKind::Crash)
+                .filter(|_| case.kind() != FailureKind::Crash && case.may_be_guessed())
                 .map(|(_, distance, id)| (distance, Home::Job(id)));
             match known.into_iter().chain(unexplained).min() {
                 Some((_, Home::Case(place))) => self.cases[place].absorb(case),
                 Some((_, Home::Dossier(place))) => self.dossiers[place].add_evidence(&case),
                 Some((_, Home::Job(id))) => {
+                    failed.retain(|job| job.party.span_id != id);
                     (case.jobs, case.is_guessed, case.is_weak) = (vec![id], true, false);
                     self.cases.push(case);
                 }
@@ -190,7 +217,9 @@ impl Incidents {
     fn open_alone(&mut self, mut case: Case, roster: &impl Roster) {
         let is_text = case.rank() <= 2;
         let is_echo = |known: &Dossier| {
-            known.case.asks_as_much_as(&case) == Some(true) && known.case.distance_from(case.at) < ECHO
+            known.case.asks_as_much_as(&case) == Some(true)
+                && known.case.distance_from(case.at) < ECHO
+                && self.is_same_process(&known.case, &case)
         };
         let is_dying = self.cases.iter().any(|known| known.death.is_some());
         if (case.is_weak && !is_dying)
@@ -199,8 +228,12 @@ impl Incidents {
         {
             return;
         }
-        if let [only] = roster.running_at(case.at)[..]
+        // The job that it really hit may have ended since, and left a bystander alone.
+        let since = case.at.saturating_sub(if is_text { READING } else { 0 });
+        if let [only] = roster.running_in(Window::new(since, case.at))[..]
+            && self.last_run_at < Some(since)
             && case.xid.is_none()
+            && case.may_be_guessed()
         {
             (case.jobs, case.is_guessed) = (vec![only], true);
         }
@@ -222,7 +255,10 @@ impl Incidents {
         }
         let is_weak = case.is_weak && case.death.is_some() && case.jobs.is_empty();
         let fresh = Dossier::new(case, roster);
-        let place = self.dossiers.iter().rposition(|known| known.takes(&fresh));
+        let place = self
+            .dossiers
+            .iter()
+            .rposition(|known| self.is_same_process(&known.case, &fresh.case) && known.takes(&fresh));
         if place.is_none() && is_weak {
             return;
         }
@@ -277,8 +313,9 @@ fn patience(case: &Case, roster: &impl Roster) -> Nanos {
     match case.death {
         Some(Some(_)) => GATHERING,
         Some(None) => EXIT_PATIENCE,
+        // Another thread's retry may outlast the job that the refusal was guessed to explain.
+        None if case.is_only_from(Source::Driver) && (case.is_guessed || !have_ended()) => RETRY_PATIENCE,
         None if have_ended() => GATHERING,
-        None if case.is_only_from(Source::Driver) => RETRY_PATIENCE,
         None => OUTCOME_PATIENCE,
     }
 }

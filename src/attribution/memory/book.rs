@@ -17,6 +17,8 @@ pub struct WorkMemory {
     /// The most that the whole pool had allocated and reserved meanwhile.
     pub pool: Option<(u64, u64)>,
     untagged_growth: u64,
+    /// Whether the probe has finished a round of reports since the work's end.
+    pub is_reported: bool,
 }
 
 impl WorkMemory {
@@ -58,6 +60,8 @@ pub struct Book {
     pub finished: HashMap<Tag, Finished>,
     /// Memory with no tag, when no job ran. It is fixed once a job has allocated.
     pub baseline: u64,
+    /// What it had taken from the driver when NVML last listed the processes.
+    pub taken_when_listed: Option<u64>,
     has_tags: bool,
     /// For each function, the first work that loaded a model and kept it.
     loaders: HashMap<String, Tag>,
@@ -73,7 +77,7 @@ pub fn allocated_and_taken(memory: &Memory) -> (u64, u64) {
 impl Book {
     pub fn new(pid: u32) -> Self {
         let (totals, shares, finished, loaders) = Default::default();
-        Self { pid, totals, shares, finished, baseline: 0, has_tags: false, loaders }
+        Self { pid, totals, shares, finished, baseline: 0, taken_when_listed: None, has_tags: false, loaders }
     }
 
     /// Returns how far memory with no tag rose above what it was.
@@ -129,6 +133,11 @@ impl Book {
             self.loaders.retain(|_, loader| self.shares.contains_key(loader));
             self.loaders.entry(finished.party.name.clone()).or_insert(tag);
         }
+    }
+
+    /// Whether an earlier request's copy of this function's model is still held.
+    pub fn has_other_loader(&self, function: &str, tag: Tag) -> bool {
+        self.loaders.get(function).is_some_and(|loader| *loader != tag && self.shares.contains_key(loader))
     }
 
     /// Splits a finished job's share into the app's model and what the job is to answer for.

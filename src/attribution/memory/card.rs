@@ -43,6 +43,13 @@ impl Card {
         }
     }
 
+    pub fn list(&mut self, processes: &[Holding]) {
+        self.processes = processes.to_vec();
+        for book in self.books.values_mut() {
+            book.taken_when_listed = Some(allocated_and_taken(&book.totals).1);
+        }
+    }
+
     pub fn used(&self, now: Nanos) -> Option<u64> {
         self.used.filter(|(at, _)| at + FRESH > now).map(|(_, used)| used)
     }
@@ -71,10 +78,15 @@ impl Card {
     pub fn strangers(&self) -> Vec<&Holding> {
         let mut rest: Vec<_> = self.processes.iter().collect();
         for book in self.books.values() {
-            let expected = allocated_and_taken(&book.totals).1.saturating_add(GIB / 2);
+            // A pool empties its cache just before it fails, which the list does not show yet.
+            let now = allocated_and_taken(&book.totals).1;
+            let [now, then] =
+                [now, book.taken_when_listed.unwrap_or(now)].map(|taken| taken.saturating_add(GIB / 2));
             let distance = |process: &Holding| match process.pid == book.pid {
                 true => 0,
-                false => process.bytes.map_or(u64::MAX, |bytes| bytes.abs_diff(expected).saturating_add(1)),
+                false => process.bytes.map_or(u64::MAX, |bytes| {
+                    bytes.abs_diff(now).min(bytes.abs_diff(then)).saturating_add(1)
+                }),
             };
             if let Some(own) = (0..rest.len()).min_by_key(|place| distance(rest[*place])) {
                 rest.remove(own);

@@ -31,6 +31,11 @@ struct Trend {
 pub struct Leaks(HashMap<String, Trend>);
 
 impl Leaks {
+    /// The process that held it is gone, and its successor's leak will be news again.
+    pub fn forget(&mut self, function: &str) {
+        self.0.remove(function);
+    }
+
     /// `own` is what this call retained, and `total` what all finished calls of the function hold.
     pub fn call_ended(
         &mut self,

@@ -16,7 +16,8 @@ pub use self::scene::Scene;
 use super::job::Work;
 use crate::model::{DeviceEvent, MILLISECOND, Memory, Nanos, Party, Share, Tag};
 
-/// A probe reports every 50 ms, so this long after a work's end its last change is known.
+/// A probe reports every 50 ms, so this long after a work's end its last change is known, unless
+/// the probe or the sidecar is late.
 const LAST_REPORT: Nanos = 100 * MILLISECOND;
 const MAX_CARDS: usize = 256;
 
@@ -51,7 +52,7 @@ impl Accounts {
                     reading.memory_used_bytes.into_iter().for_each(|used| card.read(at, used))
                 }
                 DeviceEvent::Holders { index, processes } if card.index == Some(*index) => {
-                    card.processes.clone_from(processes)
+                    card.list(processes)
                 }
                 _ => {}
             }
@@ -66,7 +67,9 @@ impl Accounts {
         memory: &Memory,
         works: &mut HashMap<Tag, Work>,
     ) {
-        let is_current = |work: &Work| work.ended.as_ref().is_none_or(|end| at <= end.at + LAST_REPORT);
+        let is_current = |work: &Work| {
+            !work.memory.is_reported || work.ended.as_ref().is_none_or(|end| at <= end.at + LAST_REPORT)
+        };
         let is_idle = !works.values().any(is_current);
         let Some(card) = self.card(&memory.device) else { return };
         let book = card.books.entry(probe).or_insert_with(|| Book::new(pid));
@@ -100,6 +103,13 @@ impl Accounts {
         self.report(at, probe, pid, &whole, works);
     }
 
+    /// Each round of a probe's reports ends with its watermark.
+    pub fn round_ended(probe: u32, works: &mut HashMap<Tag, Work>) {
+        for work in works.values_mut().filter(|work| work.probe == probe) {
+            work.memory.is_reported = work.ended.is_some();
+        }
+    }
+
     /// A work that allocates nothing is in no report.
     pub fn began(&mut self, work: &mut Work) {
         for book in self.books_of(work.probe) {
@@ -115,7 +125,8 @@ impl Accounts {
 
     pub fn probe_left(&mut self, at: Nanos, probe: u32) {
         for card in self.cards.values_mut() {
-            if card.books.remove(&probe).is_some() {
+            if let Some(book) = card.books.remove(&probe) {
+                book.finished.values().for_each(|finished| self.leaks.forget(&finished.party.name));
                 card.add_point(at);
             }
         }
@@ -123,6 +134,10 @@ impl Accounts {
 
     /// Remembers an emitted job for as long as it holds memory, and says if its function leaks.
     pub fn job_left(&mut self, party: &Party, works: &[&Work], has_failed: bool) -> Option<Leak> {
+        // A batch's memory is counted with the first of its jobs to leave.
+        let books = || self.cards.values().flat_map(|card| card.books.values());
+        let fresh = works.iter().filter(|work| !books().any(|book| book.finished.contains_key(&work.tag)));
+        let own = fresh.map(|work| work.memory.retained).fold(0, u64::saturating_add);
         for book in self.cards.values_mut().flat_map(|card| card.books.values_mut()) {
             for work in works {
                 let retained = work.memory.retained;
@@ -135,7 +150,6 @@ impl Accounts {
         };
         let (card, total) =
             self.cards.values().map(|card| (card, held(card))).max_by_key(|(_, total)| *total)?;
-        let own = works.iter().map(|work| work.memory.retained).fold(0, u64::saturating_add);
         self.leaks.call_ended(&party.name, own, total, card.headroom(), is_exact)
     }
 }

@@ -7,8 +7,8 @@ use super::Accounts;
 use super::book::{Book, allocated_and_taken};
 use super::card::Card;
 use crate::model::{
-    AllocatorSetting, Curve, Figures, GIB, Holder, HolderKind, Holding, Nanos, Party, SECOND, Shortage,
-    SpanId, Tag,
+    AllocatorSetting, Curve, EARLIER, Figures, GIB, Holder, HolderKind, Holding, Nanos, Party, SECOND,
+    Shortage, SpanId, Tag,
 };
 
 /// A context, with the code of cuBLAS and cuDNN, takes up to this much.
@@ -241,7 +241,8 @@ impl Book {
             let (kind, party, has_failed, bytes) = match (open(share.tag), self.finished.get(&share.tag)) {
                 (Some((party, None)), _) => (HolderKind::Running, party, false, share.held),
                 (Some((party, Some(has_failed))), _) => {
-                    let model = if has_failed { 0 } else { share.weights.min(share.held) };
+                    let is_retained = has_failed || self.has_other_loader(&party.name, share.tag);
+                    let model = if is_retained { 0 } else { share.weights.min(share.held) };
                     baseline = baseline.saturating_add(model);
                     (HolderKind::Finished, party, has_failed, share.held - model)
                 }
@@ -250,6 +251,12 @@ impl Book {
                     baseline = baseline.saturating_add(model);
                     untagged = untagged.saturating_add(share.held - model - retained);
                     (HolderKind::Finished, finished.party.clone(), finished.has_failed, retained)
+                }
+                (None, None) if share.tag == EARLIER && self.totals.pool.is_some() => {
+                    let holder =
+                        Holder::new(HolderKind::Finished, "thousands of earlier requests", share.held);
+                    requests.push((holder, vec![share.tag]));
+                    continue;
                 }
                 (None, None) => {
                     untagged = untagged.saturating_add(share.held);

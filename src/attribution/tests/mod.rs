@@ -1,5 +1,6 @@
 //! The engine as a whole, in virtual time.
 
+mod blame;
 mod captures;
 mod incidents;
 mod sweep;
