@@ -35,15 +35,23 @@ def _mark(tensor: Any) -> None:
 
 def patch_module(module: Any) -> None:
     """A model that the first request loads is the app's baseline, and no leak of that request."""
-    original = module.Module._apply
+    original, torch = module.Module._apply, __import__("torch")
+
+    def is_traced() -> bool:
+        """torch.compile follows calls into our code, and what it cannot trace breaks the app's graph."""
+        return getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", bool)()
+
+    def registered(_module: Any, _name: str, tensor: Any) -> None:
+        if not is_traced():
+            _mark(tensor)
 
     @functools.wraps(original)
     def apply(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         moved = original(self, *args, **kwargs)
-        if live_scope():
+        if not is_traced() and live_scope():
             for tensor in (*self._parameters.values(), *self._buffers.values()):
                 _mark(tensor)
         return moved
 
     module.Module._apply = apply
-    module.register_module_parameter_registration_hook(lambda _module, _name, tensor: _mark(tensor))
+    module.register_module_parameter_registration_hook(registered)
