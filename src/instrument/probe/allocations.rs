@@ -33,7 +33,7 @@ pub fn ids() -> impl Iterator<Item = u32> {
 ///
 /// # Safety
 /// `call` must be CUPTI's data for the driver function `id`.
-pub unsafe fn on_call(session: &Session, cupti: &Cupti, id: u32, call: &CallbackData) -> bool {
+pub unsafe fn on_call(session: &'static Session, cupti: &Cupti, id: u32, call: &CallbackData) -> bool {
     // SAFETY: each argument that is read is a pointer or 64 bits wide, and its function has it.
     let argument = |place: usize| unsafe { call.arguments.add(place).read() };
     if FREE.contains(&id) || id == RELEASE {

@@ -14,6 +14,7 @@ mod ledger;
 mod link;
 mod os;
 mod session;
+mod shortages;
 mod timers;
 mod torch;
 mod tracer;

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, SyncSender};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
@@ -12,6 +12,7 @@ use crate::cupti::Cupti;
 use crate::launches::Note;
 use crate::ledger::Ledger;
 use crate::link::{self, Link};
+use crate::shortages::{self, Place};
 use crate::timers::Timers;
 use crate::tracer::Tracer;
 use crate::wire::{self, Memory, Message, Room, Tracing};
@@ -42,6 +43,7 @@ pub struct Session {
     pub inherited_tag: u64,
     notes: SyncSender<Note>,
     commands: SyncSender<Command>,
+    queued_shortages: AtomicUsize,
     finished: AtomicBool,
 }
 
@@ -78,6 +80,7 @@ impl Session {
             inherited_tag: std::env::var("_GPUSPAN_TAG").ok().and_then(|tag| tag.parse().ok()).unwrap_or(0),
             notes,
             commands,
+            queued_shortages: AtomicUsize::new(0),
             finished: AtomicBool::new(false),
         }));
         let address = ptr::from_ref(session).cast_mut();
@@ -123,9 +126,16 @@ impl Session {
         self.note(Note::Launched { correlation, tag: self.tag(), at: os::now() });
     }
 
-    pub fn report_shortage(&self, device: u32, requested: u64, room: Option<Room>, memory: Memory) {
-        let shortage = Message::Shortage { at: os::now(), tag: self.owner(), requested, room, memory };
-        self.command(Command::SendAbout(device, shortage));
+    pub fn report_shortage(&'static self, device: u32, requested: u64, room: Option<Room>, memory: Memory) {
+        let (at, tag) = (os::now(), self.owner());
+        if !shortages::is_news(tag, room.is_some(), at) {
+            return;
+        }
+        let shortage = Message::Shortage { at, tag, requested, room, memory };
+        match Place::take(&self.queued_shortages) {
+            Some(place) => self.command(Command::SendAbout(device, shortage, place)),
+            None => self.count_lost(1),
+        }
     }
 
     fn note(&self, note: Note) {

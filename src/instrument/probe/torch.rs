@@ -122,7 +122,7 @@ pub extern "C-unwind" fn report_shortage(size: i64, allocated: usize, reserved: 
 }
 
 /// For PyTorch's OOM observer, which runs next on the same thread.
-pub fn observed_shortage(session: &Session, device: u32, requested: u64, room: Room) {
+pub fn observed_shortage(session: &'static Session, device: u32, requested: u64, room: Room) {
     let memory = AT_FAILURE.take().unwrap_or_else(|| os::lock(&session.ledger).snapshot(device));
     session.report_shortage(device, requested, Some(room), memory);
 }

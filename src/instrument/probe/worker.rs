@@ -11,6 +11,7 @@ use crate::buffers::{Ran, Record};
 use crate::launches::{Launches, Note};
 use crate::link::Link;
 use crate::session::Session;
+use crate::shortages::Place;
 use crate::wire::{self, Message, Operation, Tracing};
 use crate::{contained, os};
 
@@ -23,7 +24,7 @@ const CLOCK_NOISE_NS: u64 = 20_000;
 pub enum Command {
     Send(Message),
     /// A message that lacks the name and size of this device.
-    SendAbout(u32, Message),
+    SendAbout(u32, Message, Place),
     Finish(SyncSender<()>),
 }
 
@@ -78,7 +79,7 @@ impl Worker {
     fn obey(&mut self, command: Command) {
         match command {
             Command::Send(message) => self.send(&message, 1),
-            Command::SendAbout(ordinal, message) => self.send_about(ordinal, message),
+            Command::SendAbout(ordinal, message, _place) => self.send_about(ordinal, message),
             Command::Finish(done) => self.finishing = Some(done),
         }
     }
