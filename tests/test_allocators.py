@@ -1,10 +1,21 @@
 """Memory and failures beyond PyTorch's default allocator. Each test has the card to itself."""
 
+import gzip
 import sys
 
 import pytest
-from support import app_command, gpu
-from support.shortages import exported_incident, job, neighbour, provoke, serve, size_of, stored_incidents
+from support import GPUSPAN, app_command, gpu
+from support.doubles import Nvml
+from support.shortages import (
+    PYTHONS,
+    exported_incident,
+    job,
+    neighbour,
+    provoke,
+    serve,
+    size_of,
+    stored_incidents,
+)
 
 
 @pytest.mark.gpu
@@ -55,3 +66,50 @@ def test_an_app_that_cannot_load_its_model_names_the_process_in_its_way(rig, dou
         incident["attributes"]["gpu.oom.culprit_pid"],
         incident["attributes"]["gpuspan.incident.fatal"],
     ) == (pid, True)
+
+
+TIED = """
+import torch
+class Tied(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+    def forward(self, x):
+        self.second.weight = self.first.weight
+        return self.second(x)
+print("compiled", len(torch.compile(Tied(), backend="eager", fullgraph=True)(torch.ones(4))))
+"""
+
+
+@pytest.mark.parametrize("torch", PYTHONS)
+def test_a_model_that_sets_a_parameter_still_compiles_whole(rig, torch):
+    app = rig.start([GPUSPAN, "exec", "--", PYTHONS[torch], "-c", TIED])
+    assert (app.popen.wait(120), "compiled 4" in app.output) == (0, True), app.output
+
+
+FORKS = """
+import os, time, torch
+model, spare = (torch.empty(size << 30, dtype=torch.uint8, device=0) for size in (10, 1))
+if os.fork() == 0:
+    del spare
+    time.sleep(30)
+time.sleep(0.5)
+torch.empty(20 << 30, dtype=torch.uint8, device=0)
+"""
+
+
+def test_a_forked_child_that_drops_a_tensor_is_not_charged_its_parents_pool(rig, doubles):
+    command = ["env", f"LD_PRELOAD={doubles.runtime}", PYTHONS["2.5"], "-c", FORKS]
+    app = rig.gpuspan("run", "--upstream", 1, "--", *command, **doubles.environment(Nvml(rig.folder)))
+    assert app.popen.wait(60) == 1
+    (incident,) = stored_incidents(rig)
+    assert [holder["kind"] for holder in incident["holders"] if holder["bytes"] > 2 << 30] == ["baseline"]
+
+
+def test_an_app_that_retries_in_a_loop_does_not_flood_the_probes_queue(rig, doubles):
+    app = serve(rig, doubles, "2.5", options=["--record", rig.folder / "events"])
+    span = job(app, "insist", 2)
+    app.stop()
+    reports = gzip.decompress((rig.folder / "events").read_bytes()).count(b'"shortage"')
+    assert (span["gpuspan.incident.handled"], len(stored_incidents(rig))) == (True, 1)
+    assert 0 < reports <= 48 < size_of(span)

@@ -3,6 +3,7 @@ also runs on the doubles. Usage: memory_app.py PORT"""
 
 import sys
 import threading
+import time
 
 import gradio as gr
 import torch
@@ -71,6 +72,13 @@ def hide(share):
         return "used a smaller batch"
 
 
+def insist(share):
+    failures, deadline = 0, time.monotonic() + 1.5
+    while time.monotonic() < deadline:
+        failures += hide(share) is not None
+    return str(failures)
+
+
 def disguise(share):
     try:
         tensor(share)
@@ -97,6 +105,6 @@ model = tensor(0.05)
 FUNCTIONS = [hog, innocent, release, take, grow, keep, cache, fragment, limit, hide, disguise, load_model]
 with gr.Blocks(analytics_enabled=False) as demo:
     share, answer = gr.Number(), gr.Textbox()
-    for function in (*FUNCTIONS, bad_index, reset):
+    for function in (*FUNCTIONS, insist, bad_index, reset):
         gr.Button().click(function, share, answer, api_name=function.__name__, concurrency_limit=8)
 demo.launch(server_port=int(sys.argv[1]))
