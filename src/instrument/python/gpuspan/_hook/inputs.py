@@ -16,7 +16,7 @@ def _audio_seconds(value: Any) -> float:
     if "soundfile" in sys.modules:
         return float(sys.modules["soundfile"].info(value).duration)
     with wave.open(value) as file:
-        return file.getnframes() / file.getframerate()
+        return float(file.getnframes() / file.getframerate())
 
 
 def _image_size(value: Any) -> tuple[int, int]:
