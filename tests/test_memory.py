@@ -97,7 +97,7 @@ def test_requests_that_fail_for_one_culprit_are_one_incident(app):
     assert [victim["trace_id"] for victim in stored["victims"]] == [span.trace for span in victims]
 
 
-# Gradio keeps a failed job's tensors, so the one that fills the card comes last.
+# Gradio may keep a failed job's tensors, so the one that fills the card comes last.
 @pytest.mark.parametrize("cause", sorted(CULPRITS, key=lambda cause: cause == "own_demand"))
 def test_each_cause_and_its_culprit(app, cause):
     victim, innocent, culprit = provoke(app, cause)
@@ -123,9 +123,9 @@ def test_each_cause_and_its_culprit(app, cause):
     )
 
 
-def test_a_victim_whose_tensors_gradio_keeps_is_the_next_culprit(rig, doubles):
+def test_a_victim_whose_traceback_is_kept_is_the_next_culprit(rig, doubles):
     app = serve(rig, doubles, "2.5")
-    first, second = job(app, "grow", 0.1), job(app, "take", 0.3)
+    first, second = job(app, "grow_and_log", 0.1), job(app, "take", 0.3)
     assert first["gpu.memory.retained_bytes"] == first["gpu.memory.peak_bytes"] > 20 << 30
     assert (second["gpu.oom.cause"], second["gpu.oom.culprit_trace_id"]) == ("retained_memory", first.trace)
-    assert "its traceback, which Gradio keeps" in second["gpuspan.incident.explanation"]
+    assert "as long as its traceback" in second["gpuspan.incident.explanation"]

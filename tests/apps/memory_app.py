@@ -44,6 +44,14 @@ def grow(share):
         pieces.append(tensor(share))
 
 
+def grow_and_log(share):
+    try:
+        grow(share)
+    except torch.OutOfMemoryError as error:
+        kept.append(error)
+        raise
+
+
 def keep(share):
     kept.append(tensor(share))
     return str(kept[-1].numel())
@@ -105,6 +113,6 @@ model = tensor(0.05)
 FUNCTIONS = [hog, innocent, release, take, grow, keep, cache, fragment, limit, hide, disguise, load_model]
 with gr.Blocks(analytics_enabled=False) as demo:
     share, answer = gr.Number(), gr.Textbox()
-    for function in (*FUNCTIONS, insist, bad_index, reset):
+    for function in (*FUNCTIONS, grow_and_log, insist, bad_index, reset):
         gr.Button().click(function, share, answer, api_name=function.__name__, concurrency_limit=8)
 demo.launch(server_port=int(sys.argv[1]))

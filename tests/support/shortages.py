@@ -32,6 +32,9 @@ def serve(rig, doubles, torch, options=(), **environment):
         rig.nvml = Nvml(rig.folder)
         environment |= doubles.environment(rig.nvml)
         python, preload = PYTHONS[torch], ["env", f"LD_PRELOAD={doubles.runtime}"]
+    if torch == "newest":
+        # It brings the real CUPTI, which crashes on the double of the driver.
+        options = [*options, "--timing", "events"]
     app = rig.serve(
         lambda port: [*preload, *app_command("memory_app.py", port, python=python)],
         options=options,

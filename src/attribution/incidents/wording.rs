@@ -192,7 +192,7 @@ fn reason(
         }
         Cause::RetainedMemory => {
             let advice = match culprits.first().is_some_and(|culprit| culprit.has_failed) {
-                true => "A failed request's tensors live as long as its traceback, which Gradio keeps. Catch the exception in the function, and raise a new one after the except block.".to_owned(),
+                true => "A failed request's tensors live as long as its traceback, which Gradio or a logger may keep. Catch the exception in the function, and raise a new one after the except block.".to_owned(),
                 false => format!("Look for tensors that {} leaves in a global, a cache or session state, and free them or move them to the CPU.", main.map_or("the app", Party::function)),
             };
             (format!("{names} had finished but still held {held} of {whole}."), alone, advice)

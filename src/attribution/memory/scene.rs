@@ -72,13 +72,17 @@ impl Accounts {
             .values()
             .filter(fits)
             .max_by_key(|card| card.percent_full(at.saturating_sub(SECOND), at));
-        if figures.capacity_bytes.is_some() {
+        let book =
+            card.and_then(|card| card.books.values().max_by_key(|book| allocated_and_taken(&book.totals)));
+        // An allocator may refuse without asking the driver. The probe's accounts say who held the
+        // memory then too, if they add up to what the message says.
+        let agrees = book.zip(figures.allocated_bytes).is_some_and(|(book, printed)| {
+            allocated_and_taken(&book.totals).0.abs_diff(printed) < printed / 20
+        });
+        if figures.capacity_bytes.is_some() && !agrees {
             return Scene::of_figures(figures).on(card, at);
         }
-        let scene = card.map_or_else(Scene::default, |card| {
-            let book = card.books.values().max_by_key(|book| allocated_and_taken(&book.totals));
-            card.scene(at, book, figures.free_bytes, open)
-        });
+        let scene = card.map_or_else(Scene::default, |card| card.scene(at, book, figures.free_bytes, open));
         Scene { requested: figures.requested_bytes, setting: figures.setting, ..scene }
     }
 
