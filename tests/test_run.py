@@ -133,6 +133,9 @@ def test_exec_reports_to_a_proxy_that_starts_later_and_restarts(rig):
         (["--listen", "many"], {}, "a port from 0 to 65535"),
         (["--upstream", "https://127.0.0.1:1"], {}, "Put TLS in front of gpuspan"),
         (["--listen", "7", "--upstream", "7"], {}, "use `gpuspan run`"),
+        (["--listn", "1"], {}, "a similar argument exists: '--listen'"),
+        (["--listen"], {}, "See --help"),
+        ([], {"GPUSPAN_HISTORY_SIZE": "5"}, "as in 500M or 2G"),
         (["--price-per-hour", "$2"], {}, "no currency"),
         (["--record", __file__], {}, "Give --record a new file"),
         ([], {"OTEL_TRACES_EXPORTER": "zipkin"}, "Use otlp, console or none"),
@@ -154,7 +157,8 @@ def test_bad_settings_name_the_remedy(tmp_path, arguments, environment, remedy):
         "proxy", *arguments, GPUSPAN_LISTEN=0, GPUSPAN_ADMIN=0, GPUSPAN_DATA_DIR=tmp_path, **environment
     )
     assert done.returncode != 0
-    assert remedy in done.stderr
+    assert (remedy in done.stderr, done.stderr.count("gpuspan: error: ")) == (True, 1)
+    assert all(line.startswith("gpuspan: ") for line in done.stderr.splitlines())
 
 
 def test_a_busy_port_stops_run_before_the_app_starts(options):

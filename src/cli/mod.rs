@@ -13,6 +13,7 @@ mod show;
 mod sidecar;
 mod supervise;
 mod table;
+mod usage;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
@@ -23,8 +24,19 @@ use clap::Parser;
 use self::options::{Cli, Command};
 use crate::instrument::keeper;
 
+/// As clap has it.
+const USAGE_STATUS: u8 = 2;
+
 pub fn main() -> ExitCode {
-    let command = Cli::parse().command;
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(error) => {
+            let Some(line) = usage::one_line(&error) else { error.exit() };
+            log::start(false);
+            tracing::error!("{line}");
+            return ExitCode::from(USAGE_STATUS);
+        }
+    };
     // `exec` and the keeper leave no thread to write a queued line.
     let _log = log::start(matches!(command, Command::Run { .. } | Command::Proxy(_)));
     let status = match command {

@@ -13,7 +13,7 @@ use super::Error;
 use crate::model::KernelLog;
 
 /// A plain request's span is shorter, and is not worth the time.
-const MAX_PLAIN_BYTES: usize = 2000;
+const MAX_PLAIN_BYTES: usize = 1000;
 const MAX_UNPACKED_BYTES: u64 = 256 << 20;
 
 fn unwritable(error: impl std::error::Error + Send + Sync + 'static) -> rusqlite::Error {

@@ -1,4 +1,4 @@
-"""Whisper large with random weights, which takes all of a file's clips in one batch. Usage: demo_app.py PORT"""
+"""Whisper large with random weights, all of a file's clips in one batch. Usage: demo_app.py PORT"""
 
 import sys
 import wave

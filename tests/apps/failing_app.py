@@ -10,9 +10,10 @@ import gradio as gr
 import kernels
 
 OOM = (
-    "CUDA out of memory. Tried to allocate 1.20 GiB. GPU 0 has a total capacity of 23.55 GiB of which 310.00 MiB "
-    "is free. Including non-PyTorch memory, this process has 23.20 GiB memory in use. Of the allocated memory "
-    "22.60 GiB is allocated by PyTorch, and 120.00 MiB is reserved by PyTorch but unallocated."
+    "CUDA out of memory. Tried to allocate 1.20 GiB. GPU 0 has a total capacity of 23.55 GiB of which "
+    "310.00 MiB is free. Including non-PyTorch memory, this process has 23.20 GiB memory in use. "
+    "Of the allocated memory 22.60 GiB is allocated by PyTorch, and 120.00 MiB is reserved by PyTorch but "
+    "unallocated."
 )
 MESSAGES = {
     "oom": OOM,
