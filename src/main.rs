@@ -1,7 +1,7 @@
 //! The `gpuspan` command.
 //!
-//! Imports point one way: `model`, then the pure `protocol` and `attribution`, then the modules
-//! that do I/O, then `pipeline`, then `cli`.
+//! Imports point one way: `model`, then the pure `protocol`, `attribution` and `findings`, then
+//! the modules that do I/O, then `pipeline`, then `cli`.
 
 mod attribution;
 mod bus;
@@ -9,6 +9,7 @@ mod cli;
 mod clock;
 mod device;
 mod export;
+mod findings;
 mod host;
 mod instrument;
 mod model;

@@ -7,6 +7,7 @@ mod incidents;
 mod log;
 mod options;
 mod replay;
+mod report;
 mod requests;
 mod run;
 mod show;
@@ -46,6 +47,7 @@ pub fn main() -> ExitCode {
         Command::Requests(options) => requests::requests(options),
         Command::Show(options) => show::show(&options),
         Command::Incidents(options) => incidents::incidents(&options),
+        Command::Report(options) => report::report(&options),
         Command::Explain(options) => explain::explain(&options),
         Command::Replay(options) => replay::replay(&options),
         Command::Keep { sidecar, report, app } => Ok(keeper::keep(sidecar, report, &app.command)

@@ -8,6 +8,7 @@ use clap::{Args, Parser, Subcommand};
 
 use super::address;
 use super::history::PeriodOptions;
+use super::report::ReportOptions;
 use super::requests::RequestsOptions;
 use super::show::ShowOptions;
 use crate::instrument::environment::{Stage, Timing};
@@ -62,6 +63,8 @@ pub enum Command {
     Show(ShowOptions),
     /// List the out-of-memory errors, faults and crashes in the history
     Incidents(IncidentsOptions),
+    /// Say what slows the app or wastes the GPU, and what to do about it
+    Report(ReportOptions),
     /// Read the last out-of-memory error, GPU fault or crash in a log
     Explain(ExplainOptions),
     /// Print and export the jobs in a recording

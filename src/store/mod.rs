@@ -1,6 +1,7 @@
 //! The history: one SQLite file in the data folder, which any number of processes may have open.
 
 mod devices;
+mod evidence;
 mod incidents;
 mod jobs;
 mod packing;
@@ -19,6 +20,7 @@ use std::time::Duration;
 
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
+pub use self::evidence::evidence;
 pub use self::jobs::{Filter, Page, Sort};
 pub use self::retention::Limits;
 pub use self::totals::By;

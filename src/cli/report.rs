@@ -1,0 +1,95 @@
+//! `report`: findings about the history, as sentences.
+
+use std::fmt::Write as _;
+
+use anyhow::{Error, Result, anyhow};
+use clap::Args;
+
+use super::history::{self, PeriodOptions};
+use super::options::DataOptions;
+use super::print;
+use crate::findings::{self, Finding, Scope, counted};
+use crate::model::printable;
+use crate::store::{self, Filter, Page, Store};
+
+const LABELS_SHOWN: u32 = 10;
+
+#[derive(Args)]
+pub struct ReportOptions {
+    #[command(flatten)]
+    period: PeriodOptions,
+    /// Only the requests of runs with this --label
+    #[arg(long, value_name = "NAME")]
+    label: Option<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    data: DataOptions,
+}
+
+pub fn report(options: &ReportOptions) -> Result<u8> {
+    let filter =
+        Filter { period: options.period.period(), label: options.label.clone(), ..Filter::default() };
+    if let Some(label) = &options.label {
+        require_label(&options.data, label)?;
+    }
+    let evidence = history::read(&options.data, |store| store::evidence(store, filter))?.unwrap_or_default();
+    let (scope, findings) = (findings::scope(&evidence), findings::find(&evidence));
+    if options.json {
+        let whole = serde_json::json!({"looked_at": scope, "findings": findings});
+        return print(&(serde_json::to_string_pretty(&whole)? + "\n"));
+    }
+    let mut parts = vec![heading(&scope)];
+    parts.extend(findings.iter().zip(1..).map(|(finding, number)| describe(number, finding)));
+    if findings.is_empty() && scope.enough_data {
+        parts.push("No findings.\n".to_owned());
+    }
+    parts.extend(scope.notes.iter().map(|note| printable(note) + "\n"));
+    print(&parts.join("\n"))
+}
+
+/// A mistyped label would otherwise look like a run in which nothing happened.
+pub fn require_label(data: &DataOptions, label: &str) -> Result<()> {
+    let filter = Filter { label: Some(label.to_owned()), ..Filter::default() };
+    let others = |store: &Store| {
+        store.jobs(&filter, Page::latest(1))?.is_empty().then(|| store.labels(LABELS_SHOWN)).transpose()
+    };
+    match history::read(data, others)? {
+        Some(None) => Ok(()),
+        known => Err(unknown_label(label, &known.flatten().unwrap_or_default())),
+    }
+}
+
+fn unknown_label(label: &str, known: &[String]) -> Error {
+    let known: Vec<_> = known.iter().map(|label| format!("{label:?}")).collect();
+    let choice =
+        if known.is_empty() { String::new() } else { format!(". The history has {}", known.join(", ")) };
+    anyhow!("no request has the label {label:?}. Label a run with `gpuspan run --label NAME`{choice}")
+}
+
+fn heading(scope: &Scope) -> String {
+    let when = scope.since_unix_ns.zip(scope.until_unix_ns).map_or(String::new(), |(since, until)| {
+        format!(" from {} to {}", history::local_time(since), history::local_time(until))
+    });
+    format!(
+        "Looked at {}{when} ({} timed on the GPU), {} and {}.\n",
+        counted(scope.requests, "request"),
+        scope.gpu_requests,
+        counted(scope.readings, "reading"),
+        counted(scope.incidents, "incident"),
+    )
+}
+
+fn describe(number: u32, finding: &Finding) -> String {
+    let mut lines = format!("{number}. {}\n", printable(&finding.sentence));
+    for fact in &finding.evidence {
+        let _ = writeln!(lines, "   {}", printable(fact));
+    }
+    let _ = writeln!(lines, "   Next: {}", printable(&finding.next_step));
+    if !finding.trace_ids.is_empty() {
+        let traces: Vec<_> = finding.trace_ids.iter().map(ToString::to_string).collect();
+        let _ = writeln!(lines, "   Traces: {}", traces.join(" "));
+    }
+    lines
+}

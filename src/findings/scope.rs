@@ -1,0 +1,89 @@
+//! What a report looked at, and what it could not judge. No findings is good news only with this.
+
+use serde::Serialize;
+
+use super::jobs::{MIN_DURATION_MS, MIN_JOBS, Workload, has_kernel_records, hull};
+use super::{Evidence, counted};
+use crate::model::attr;
+
+const NAMES_SHOWN: usize = 5;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Scope {
+    pub requests: usize,
+    /// Those that succeeded, were not trivial and used the GPU.
+    pub gpu_requests: usize,
+    pub readings: usize,
+    pub incidents: usize,
+    /// Of the requests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub since_unix_ns: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub until_unix_ns: Option<u64>,
+    /// Whether any function had enough requests to be judged.
+    pub enough_data: bool,
+    pub notes: Vec<String>,
+}
+
+pub fn scope(evidence: &Evidence) -> Scope {
+    let workload = Workload::of(evidence);
+    let enough_data = workload.functions.iter().any(|function| function.jobs.len() >= MIN_JOBS);
+    let mut notes = Vec::new();
+    if evidence.has_more_jobs {
+        let count = evidence.jobs.len();
+        notes.push(format!("Only the latest {count} requests were read. Give --until to see earlier ones."));
+    }
+    if evidence.has_more_incidents {
+        notes.push(format!("Only the latest {} incidents were read.", evidence.incidents.len()));
+    }
+    if enough_data {
+        notes.extend(gaps(&workload));
+    } else {
+        notes.push(format!(
+            "There is too little data to judge speed: a function needs {MIN_JOBS} requests that succeed, use \
+             the GPU and take {MIN_DURATION_MS} ms or more."
+        ));
+    }
+    let window = hull(&evidence.jobs);
+    Scope {
+        requests: evidence.jobs.len(),
+        gpu_requests: workload.jobs().count(),
+        readings: evidence.gauges.len(),
+        incidents: evidence.incidents.len(),
+        since_unix_ns: window.map(|window| window.start),
+        until_unix_ns: window.map(|window| window.end),
+        enough_data,
+        notes,
+    }
+}
+
+fn gaps(workload: &Workload<'_>) -> Vec<String> {
+    let mut notes = Vec::new();
+    let rare = workload.each_function(|function| (function.jobs.len() < MIN_JOBS).then_some(function.name));
+    if !rare.is_empty() {
+        notes.push(format!(
+            "Not judged, with fewer than {MIN_JOBS} requests on the GPU: {} ({}{}).",
+            counted(rare.len(), "function"),
+            rare[..rare.len().min(NAMES_SHOWN)].join(", "),
+            if rare.len() > NAMES_SHOWN { ", …" } else { "" },
+        ));
+    }
+    if !workload.jobs().any(has_kernel_records) {
+        notes.push(
+            "No kernels were recorded, so tiny kernels, copies and contention were not judged. Start the app \
+             with `gpuspan run --timing kernels`."
+                .to_owned(),
+        );
+    }
+    if !workload.jobs().any(|job| job.number(attr::POOL_RESERVED_BYTES).is_some()) {
+        notes.push("PyTorch's memory pool was not seen, so its reserve was not judged.".to_owned());
+    }
+    if workload.evidence.devices.iter().all(|device| workload.readings_under_load(device.index).is_empty()) {
+        notes.push(
+            "There are no fine readings of a device for these requests, so patterns, throttling and uneven \
+             devices were not judged."
+                .to_owned(),
+        );
+    }
+    notes
+}

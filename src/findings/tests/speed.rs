@@ -1,0 +1,148 @@
+//! The rules about time: where each fires, and a near miss.
+
+use super::*;
+
+#[test]
+fn host_bound() {
+    let finding = only(&busy_for(1520.0), "host_bound");
+    assert!(finding.sentence.contains("38% of the time while transcribe runs"), "{}", finding.sentence);
+    assert_eq!(finding.trace_ids.len(), 3);
+    assert_eq!(rules(&busy_for(1680.0)), NONE);
+}
+
+#[test]
+fn host_bound_by_the_drivers_readings_alone() {
+    let sampled = |mean: f64| {
+        with(
+            json!({attr::GPU_TIME_METHOD: "estimate", attr::PART_GPU_MS: null, attr::MEMORY_PEAK_BYTES: null,
+                    attr::UTILIZATION_MEAN: mean}),
+        )
+    };
+    assert!(only(&sampled(0.2), "host_bound").evidence[0].contains("estimated"));
+    assert_eq!(rules(&sampled(0.45)), NONE);
+    let mut too_short = sampled(0.2);
+    too_short.jobs.iter_mut().for_each(|job| (job.duration_ms, job.detail.children) = (300.0, Vec::new()));
+    assert_eq!(rules(&too_short), NONE);
+}
+
+#[test]
+fn a_slow_first_request_is_not_host_bound() {
+    let mut evidence = healthy();
+    evidence.jobs[7] = StoredJob { duration_ms: 600_000.0, ..busy_for(10.0).jobs.remove(7) };
+    assert_eq!(rules(&evidence), NONE);
+}
+
+#[test]
+fn tiny_kernels() {
+    let kernels = |count: u32, ms: f64| {
+        with(json!({attr::KERNEL_COUNT: count, attr::PART_GPU_MS: ms, attr::UTILIZATION_MEAN: ms / 4000.0}))
+    };
+    assert!(only(&kernels(110_000, 2000.0), "tiny_kernels").sentence.contains("of 18.2 µs each"));
+    assert_eq!(rules(&kernels(90_000, 2000.0)), NONE);
+    // A graph keeps the GPU busy with them.
+    assert_eq!(rules(&kernels(900_000, 3600.0)), NONE);
+    assert_eq!(rules(&kernels(900, 5.0)), ["host_bound"]);
+}
+
+#[test]
+fn copies() {
+    let copying = |ms: u32| with(json!({attr::PART_GPU_MS: 3000, attr::PART_COPY_MS: ms}));
+    assert!(only(&copying(840), "copies").sentence.contains("21%"));
+    assert_eq!(rules(&copying(760)), NONE);
+}
+
+fn with_children(children: &[StoredSpan]) -> Evidence {
+    let mut evidence = healthy();
+    evidence.jobs.iter_mut().for_each(|job| job.detail.children = children.to_vec());
+    evidence
+}
+
+#[test]
+fn dominant_stage() {
+    let rivals = [stage("vad", 500.0), stage("asr", 2900.0)];
+    assert!(only(&with_children(&rivals), "dominant_stage").sentence.contains("stage asr takes 72%"));
+    assert_eq!(rules(&with_children(&[stage("vad", 500.0), stage("asr", 2700.0)])), NONE);
+
+    let wrapper = stage("all", 4000.0);
+    assert_eq!(rules(&with_children(std::slice::from_ref(&wrapper))), NONE);
+    let nested = [StoredSpan { children: rivals.to_vec(), ..wrapper }];
+    assert!(only(&with_children(&nested), "dominant_stage").sentence.contains("stage asr"));
+
+    let mut entered_twice = rivals;
+    entered_twice[1].attributes.insert(attr::STEP_TIME_MS.to_owned(), json!(1000));
+    assert_eq!(rules(&with_children(&entered_twice)), NONE);
+}
+
+#[test]
+fn dominant_preprocessing() {
+    let decoding = |ms| with_children(&[phase("preprocess", 0.0, ms), phase("run", ms, 4000.0 - ms)]);
+    assert!(only(&decoding(2100.0), "dominant_stage").sentence.starts_with("Gradio's preprocess"));
+    assert_eq!(rules(&decoding(1900.0)), NONE);
+}
+
+#[test]
+fn queueing() {
+    let queued = |ms: f64, mut evidence: Evidence| {
+        for job in &mut evidence.jobs {
+            change(job, &json!({attr::QUEUE_MS: ms, attr::QUEUE_BLOCKER_NAME: "gradio summarize"}));
+            job.duration_ms += ms;
+            job.detail.children = vec![phase("queue", 0.0, ms), phase("run", ms, 4000.0)];
+        }
+        evidence
+    };
+    let finding = only(&queued(4400.0, healthy()), "queueing");
+    assert!(finding.evidence[1].ends_with("a request to summarize."));
+    assert!(finding.next_step.contains("would not help"));
+    // The time in the queue does not count as idleness of the GPU.
+    assert!(only(&queued(9000.0, busy_for(2000.0)), "queueing").next_step.starts_with("Raise"));
+    assert_eq!(rules(&queued(3600.0, healthy())), NONE);
+}
+
+#[test]
+fn contention() {
+    let blocked = |ms: u32| {
+        with(json!({attr::PART_GPU_MS: 500, attr::PART_BLOCKED_MS: ms, attr::BLOCKER_NAME: "gradio hog"}))
+    };
+    assert_eq!(
+        only(&blocked(1280), "contention").evidence[1],
+        "8 of them waited longest for a request to hog."
+    );
+    assert_eq!(rules(&blocked(1120)), NONE);
+}
+
+#[test]
+fn busy_neighbour() {
+    let beside = |share: f64| {
+        with(
+            json!({attr::NEIGHBOUR_PID: 7, attr::NEIGHBOUR_NAME: "train", attr::NEIGHBOUR_UTILIZATION: share}),
+        )
+    };
+    assert!(only(&beside(0.4), "busy_neighbour").sentence.contains("train (pid 7)"));
+    assert_eq!(rules(&beside(0.15)), NONE);
+    let mut briefly = healthy();
+    briefly.jobs.splice(..3, beside(0.4).jobs.into_iter().take(3));
+    assert_eq!(rules(&briefly), NONE);
+}
+
+/// Each request's 20 readings, in tenths.
+fn shaped(levels: &str) -> Evidence {
+    let mut evidence = healthy();
+    let turn = levels.bytes().map(|digit| f64::from(digit - b'0') / 10.0).chain([0.0; 5]);
+    evidence.gauges.iter_mut().zip(turn.cycle()).for_each(|(step, level)| step.utilization = Some(level));
+    evidence
+}
+
+#[test]
+fn saw_tooth() {
+    let finding = only(&shaped("99911999119991199911"), "saw_tooth");
+    assert!(finding.evidence[0].contains("about 4 times, and is at most 25% for 40%"));
+    for near_miss in ["99944999449994499944", "99999999111199999999", "99999199999199999999"] {
+        assert_eq!(rules(&shaped(near_miss)), NONE, "{near_miss}");
+    }
+}
+
+#[test]
+fn bursts() {
+    only(&shaped("09000009000009000000"), "bursts");
+    assert_eq!(rules(&shaped("09000000000009000000")), NONE);
+}
