@@ -1,7 +1,9 @@
 //! The command line.
 
 mod address;
+mod compare;
 mod explain;
+mod export;
 mod history;
 mod incidents;
 mod log;
@@ -48,6 +50,8 @@ pub fn main() -> ExitCode {
         Command::Show(options) => show::show(&options),
         Command::Incidents(options) => incidents::incidents(&options),
         Command::Report(options) => report::report(&options),
+        Command::Compare(options) => compare::compare(&options),
+        Command::Export(command) => export::export(command),
         Command::Explain(options) => explain::explain(&options),
         Command::Replay(options) => replay::replay(&options),
         Command::Keep { sidecar, report, app } => Ok(keeper::keep(sidecar, report, &app.command)

@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use super::address;
+use super::compare::CompareOptions;
+use super::export::ExportCommand;
 use super::history::PeriodOptions;
 use super::report::ReportOptions;
 use super::requests::RequestsOptions;
@@ -65,6 +67,11 @@ pub enum Command {
     Incidents(IncidentsOptions),
     /// Say what slows the app or wastes the GPU, and what to do about it
     Report(ReportOptions),
+    /// Set two labelled runs or two periods side by side
+    Compare(CompareOptions),
+    /// Write the history as CSV, or as a trace for Perfetto
+    #[command(subcommand)]
+    Export(ExportCommand),
     /// Read the last out-of-memory error, GPU fault or crash in a log
     Explain(ExplainOptions),
     /// Print and export the jobs in a recording

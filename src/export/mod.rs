@@ -1,7 +1,9 @@
 //! Where finished jobs and recorded events go.
 
+pub mod chrome;
 pub mod line;
 pub mod otlp;
 pub mod recording;
+pub mod sheets;
 pub mod spans;
 mod transport;

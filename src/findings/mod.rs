@@ -2,6 +2,7 @@
 //!
 //! Each rule is one function. `docs/reports.md` lists them with their thresholds.
 
+pub mod compare;
 mod devices;
 mod failures;
 mod jobs;
@@ -17,7 +18,7 @@ mod waiting;
 use serde::Serialize;
 
 use self::jobs::Workload;
-pub use self::jobs::{gpu_stretches, hull};
+pub use self::jobs::{MIN_DURATION_MS, gpu_stretches, hull};
 pub use self::scope::{Scope, scope};
 use crate::model::{Gauges, StoredDevice, StoredJob, Tenant, TraceId};
 
@@ -27,7 +28,7 @@ const MAX_EXAMPLES: usize = 3;
 pub struct Evidence {
     /// The latest first.
     pub jobs: Vec<StoredJob>,
-    /// Whether the period has earlier jobs, for which there was no room.
+    /// Whether the period has more jobs, for which there was no room.
     pub has_more_jobs: bool,
     /// By device, then by time.
     pub gauges: Vec<Gauges>,

@@ -31,7 +31,9 @@ pub fn scope(evidence: &Evidence) -> Scope {
     let mut notes = Vec::new();
     if evidence.has_more_jobs {
         let count = evidence.jobs.len();
-        notes.push(format!("Only the latest {count} requests were read. Give --until to see earlier ones."));
+        notes.push(format!(
+            "Only {count} of the latest requests were read. Give --until to see earlier ones."
+        ));
     }
     if evidence.has_more_incidents {
         notes.push(format!("Only the latest {} incidents were read.", evidence.incidents.len()));

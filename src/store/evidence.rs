@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use super::{Error, Filter, Page, Store};
-use crate::findings::{self, Evidence};
+use crate::findings::{self, Evidence, MIN_DURATION_MS};
 use crate::model::{GAUGES_STEP, Gauges, Nanos, Period, SECOND, StoredJob, Window};
 
 const MAX_JOBS: u32 = 1000;
@@ -25,9 +25,7 @@ impl From<Period> for Filter {
 /// For a period, or for a filter with a label.
 pub fn evidence(store: &Store, filter: impl Into<Filter>) -> Result<Evidence, Error> {
     let filter = filter.into();
-    let mut jobs = store.jobs(&filter, Page::latest(MAX_JOBS + 1))?;
-    let has_more_jobs = jobs.len() > MAX_JOBS as usize;
-    jobs.truncate(MAX_JOBS as usize);
+    let (jobs, has_more_jobs) = latest_jobs(store, &filter)?;
     let hull = findings::hull(&jobs);
 
     let (incidents, has_more_incidents) = incidents(store, &filter, &jobs)?;
@@ -40,6 +38,23 @@ pub fn evidence(store: &Store, filter: impl Into<Filter>) -> Result<Evidence, Er
         incidents,
         has_more_incidents,
     })
+}
+
+/// Where most of them are trivial, as under a health check, earlier ones that are not are added.
+fn latest_jobs(store: &Store, filter: &Filter) -> Result<(Vec<StoredJob>, bool), Error> {
+    let mut jobs = store.jobs(filter, Page::latest(MAX_JOBS + 1))?;
+    let Some(first_left_out) = jobs.get(MAX_JOBS as usize).map(|job| job.id) else {
+        return Ok((jobs, false));
+    };
+    jobs.pop();
+    let substantial = jobs.iter().filter(|job| job.duration_ms >= MIN_DURATION_MS).count() as u32;
+    let earlier = Filter {
+        period: Period { until: first_left_out + 1, ..filter.period },
+        min_duration_ms: Some(MIN_DURATION_MS),
+        ..filter.clone()
+    };
+    jobs.extend(store.jobs(&earlier, Page::latest((MAX_JOBS / 2).saturating_sub(substantial)))?);
+    Ok((jobs, true))
 }
 
 fn period(window: Window) -> Period {

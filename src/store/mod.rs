@@ -7,6 +7,7 @@ mod jobs;
 mod packing;
 mod retention;
 mod schema;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod totals;

@@ -201,7 +201,7 @@ fn what_could_not_be_judged_is_said() {
     evidence.jobs[0].name = "gradio rare".to_owned();
     evidence.has_more_jobs = true;
     let notes = scope(&evidence).notes.join("\n");
-    for words in ["latest 8 requests", "(rare)", "No kernels", "pool was not seen", "no fine readings"] {
+    for words in ["8 of the latest", "(rare)", "No kernels", "pool was not seen", "no fine readings"] {
         assert!(notes.contains(words), "{words} in {notes}");
     }
 }
