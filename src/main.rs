@@ -7,6 +7,7 @@ mod attribution;
 mod bus;
 mod cli;
 mod clock;
+mod dashboard;
 mod device;
 mod export;
 mod findings;

@@ -2,6 +2,7 @@
 
 mod address;
 mod compare;
+mod dashboard;
 mod explain;
 mod export;
 mod history;

@@ -9,6 +9,7 @@ use clap::{Args, Parser, Subcommand};
 use super::address;
 use super::compare::CompareOptions;
 use super::export::ExportCommand;
+use super::dashboard::DashboardOptions;
 use super::history::PeriodOptions;
 use super::report::ReportOptions;
 use super::requests::RequestsOptions;
@@ -23,6 +24,7 @@ Examples:
   gpuspan run -- python app.py                        The app has port 6006; open 6007
   gpuspan run --listen 0.0.0.0:6006 -- python app.py  Take the app's own port
   gpuspan proxy --upstream 7860                       In front of an app that is running
+  gpuspan replay                                      See the dashboard, with no GPU
 
 Traces go where the standard OTEL_* variables say, or else to localhost:4318.";
 
@@ -74,7 +76,7 @@ pub enum Command {
     Export(ExportCommand),
     /// Read the last out-of-memory error, GPU fault or crash in a log
     Explain(ExplainOptions),
-    /// Print and export the jobs in a recording
+    /// Print and export the jobs in a recording. With no file, open the dashboard on a built-in one
     Replay(ReplayOptions),
     #[command(name = keeper::SUBCOMMAND, hide = true)]
     Keep {
@@ -100,9 +102,11 @@ pub struct SidecarOptions {
     /// Where the app listens
     #[arg(long, env = "GPUSPAN_UPSTREAM", value_name = "URL", default_value = "http://127.0.0.1:6006", value_parser = address::upstream)]
     pub upstream: Target,
-    /// Where /healthz is served; port 0 picks a free one [default: 127.0.0.1:6008]
+    /// Where the dashboard and /healthz are served; port 0 picks a free one [default: 127.0.0.1:6008]
     #[arg(long, env = "GPUSPAN_ADMIN", value_name = "ADDRESS", value_parser = address::listen)]
     pub admin: Option<SocketAddr>,
+    #[command(flatten)]
+    pub dashboard: DashboardOptions,
     /// Write every event to this new file, for `replay`. It holds no payloads
     #[arg(long, env = "GPUSPAN_RECORD", value_name = "FILE")]
     pub record: Option<PathBuf>,
@@ -161,8 +165,8 @@ pub struct ExplainOptions {
 
 #[derive(Args)]
 pub struct ReplayOptions {
-    /// A file that --record wrote
-    pub file: PathBuf,
+    /// A file that --record wrote [default: a built-in recording from a real GPU]
+    pub file: Option<PathBuf>,
     /// Print a JSON array in place of lines
     #[arg(long)]
     pub json: bool,
@@ -172,6 +176,15 @@ pub struct ReplayOptions {
     /// Add the recording to the history in this folder, for `requests`, `report` and the rest
     #[arg(long, value_name = "FOLDER")]
     pub data_dir: Option<PathBuf>,
+    /// Serve the dashboard on the recording until Ctrl-C, in place of printing it
+    #[arg(long = "dashboard", conflicts_with_all = ["json", "incidents", "data_dir"])]
+    pub serves: bool,
+    /// The same, on this address [default: 127.0.0.1:6008, or else a free port]
+    // No variable: one that is set for a sidecar must not keep `replay FILE` from ending.
+    #[arg(long, value_name = "ADDRESS", value_parser = address::listen, conflicts_with_all = ["json", "incidents", "data_dir"])]
+    pub admin: Option<SocketAddr>,
+    #[command(flatten)]
+    pub dashboard: DashboardOptions,
 }
 
 #[derive(Args)]

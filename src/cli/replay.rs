@@ -1,80 +1,158 @@
 //! `replay`: a recording goes through the same attribution as a live run.
 
 use std::collections::BTreeMap;
+use std::ffi::{OsStr, c_int};
 use std::io::{self, BufWriter, ErrorKind, Write};
+use std::net::Ipv4Addr;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tokio::runtime::Runtime;
 
 use super::options::{DataOptions, ReplayOptions};
-use super::sidecar;
+use super::{dashboard, sidecar};
 use crate::attribution::Engine;
+use crate::dashboard::{DEMO, Source};
 use crate::export::line;
-use crate::export::otlp::Otlp;
+use crate::export::otlp::{self, Otlp};
 use crate::export::recording::{ReadError, Reader};
 use crate::model::{Incident, Nanos, Output, Row, SpanId, printable};
 use crate::store;
 
 const FLUSH_PATIENCE: Duration = Duration::from_secs(30);
+const STOPPING: [c_int; 3] = [SIGHUP, SIGINT, SIGTERM];
 
 pub fn replay(options: &ReplayOptions) -> Result<u8> {
-    let cannot_read = |error: ReadError| anyhow!("cannot read {:?}: {error}", options.file);
-    let mut reader = Reader::open(&options.file).map_err(cannot_read)?;
+    let recording = Recording::open(options.file.as_deref())?;
     let runtime = sidecar::runtime()?;
-    let mut otlp = Otlp::from_env(runtime.handle())?;
+    let is_bare = options.file.is_none() && options.data_dir.is_none() && !options.json && !options.incidents;
+    if is_bare || options.serves || options.admin.is_some() {
+        return serve(recording, &runtime, options);
+    }
+    let otlp = Otlp::from_env(runtime.handle())?;
     let mut printer =
         Printer { out: BufWriter::new(io::stdout().lock()), options, rows: 0, incidents: BTreeMap::new() };
     let history = options.data_dir.as_deref().map(start_history).transpose()?;
     let mut printed = Ok(());
-    let mut emit = |output: Output| {
-        let record = match &output {
-            Output::Job(job) => Some(&job.record),
-            Output::Incident(incident) => incident.is_due_for_export.then_some(&incident.record),
-            Output::Device(_) | Output::Warning(_) => None,
-        };
-        if let Some((otlp, record)) = otlp.as_mut().zip(record) {
-            otlp.make_room();
-            otlp.send(record);
-        }
+    let played = recording.play(otlp, history, &AtomicBool::new(false), |output| {
         if printed.is_ok() {
-            printed = printer.print(&output);
+            printed = printer.print(output);
         }
-        if let Some(history) = &history {
-            history.make_room();
-            history.send(output);
-        }
-    };
-
-    let mut engine = Engine::default();
-    let damage = loop {
-        match reader.next_event() {
-            Ok(Some(event)) => engine.handle(event, &mut emit),
-            Ok(None) => break None,
-            Err(error) => break Some(error),
-        }
-    };
-    engine.finish(&mut emit);
-    line::background(engine.background()).inspect(|line| tracing::info!("{line}"));
-    let lost = otlp.map_or(0, |otlp| otlp.shut_down(FLUSH_PATIENCE));
-    if history.is_some_and(|history| history.shut_down(FLUSH_PATIENCE) > 0) {
-        bail!("not all of the recording was added to the history");
-    }
+    });
     match printed.and_then(|()| printer.finish()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => bail!("cannot write the output: {error}"),
         _ => {}
     }
-    match damage {
-        Some(cut @ ReadError::CutShort(_)) => {
-            tracing::warn!("{:?}: {cut}. All before that was replayed", options.file)
-        }
-        Some(error) => return Err(cannot_read(error)),
-        None => {}
+    match played? {
+        0 => Ok(0),
+        lost => bail!("{}", not_exported(lost)),
     }
+}
+
+/// The dashboard, on a history that is deleted when a signal ends it.
+fn serve(recording: Recording, runtime: &Runtime, options: &ReplayOptions) -> Result<u8> {
+    let bind = |address| sidecar::bind(runtime, address, "--admin");
+    let listener = match options.admin {
+        Some(address) => bind(address)?,
+        None => bind(dashboard::DEFAULT_ADDRESS).or_else(|_| bind((Ipv4Addr::LOCALHOST, 0).into()))?,
+    };
+    let (mut signals, stop) = (Signals::new(STOPPING)?, Arc::<AtomicBool>::default());
+    for signal in STOPPING {
+        signal_hook::flag::register(signal, stop.clone())?;
+    }
+    let folder = tempfile::Builder::new()
+        .prefix("gpuspan-replay-")
+        .tempdir()
+        .map_err(|error| anyhow!("cannot make a temporary folder: {error}. Choose another with TMPDIR"))?;
+    let path = store::path_in(folder.path());
+    let file_name = options.file.as_deref().and_then(Path::file_name);
+    let name = file_name.map_or("built-in example".into(), OsStr::to_string_lossy).into_owned();
+    // Someone who only wants to look has not asked for traces in a back end that happens to run.
+    let otlp = if otlp::has_endpoint() { Otlp::from_env(runtime.handle())? } else { None };
+    let lost = recording.play(otlp, Some(store::Writer::start(path.clone(), None)?), &stop, |_| {})?;
     if lost > 0 {
-        bail!("{lost} spans did not reach the back end. Check it and replay again");
+        tracing::warn!("{}", not_exported(lost));
+    }
+    if !stop.load(Ordering::Relaxed) {
+        dashboard::start(runtime, listener, &options.dashboard, Source::Recording(name), Some(path))?;
+        tracing::info!("it shows a recording, not this machine. Press Ctrl-C to stop");
+        signals.forever().next();
     }
     Ok(0)
+}
+
+fn not_exported(spans: u64) -> String {
+    format!("{spans} spans did not reach the back end. Check it and replay again")
+}
+
+struct Recording {
+    reader: Reader,
+    /// For messages.
+    name: String,
+}
+
+impl Recording {
+    fn open(file: Option<&Path>) -> Result<Self> {
+        let (reader, name) = match file {
+            Some(path) => (Reader::open(path), format!("{path:?}")),
+            None => (Reader::new(DEMO), "the built-in recording".to_owned()),
+        };
+        Ok(Self { reader: reader.map_err(|error| anyhow!("cannot read {name}: {error}"))?, name })
+    }
+
+    /// To its end, or until `stop`. Returns how many spans were lost in export.
+    fn play(
+        mut self,
+        mut otlp: Option<Otlp>,
+        history: Option<store::Writer>,
+        stop: &AtomicBool,
+        mut observe: impl FnMut(&Output),
+    ) -> Result<u64> {
+        let mut emit = |output: Output| {
+            let record = match &output {
+                Output::Job(job) => Some(&job.record),
+                Output::Incident(incident) => incident.is_due_for_export.then_some(&incident.record),
+                Output::Device(_) | Output::Warning(_) => None,
+            };
+            if let Some((otlp, record)) = otlp.as_mut().zip(record) {
+                otlp.make_room();
+                otlp.send(record);
+            }
+            observe(&output);
+            if let Some(history) = &history {
+                history.make_room();
+                history.send(output);
+            }
+        };
+
+        let mut engine = Engine::default();
+        let damage = loop {
+            match self.reader.next_event() {
+                Ok(Some(event)) if !stop.load(Ordering::Relaxed) => engine.handle(event, &mut emit),
+                Ok(_) => break None,
+                Err(error) => break Some(error),
+            }
+        };
+        engine.finish(&mut emit);
+        line::background(engine.background()).inspect(|line| tracing::info!("{line}"));
+        let lost = otlp.map_or(0, |otlp| otlp.shut_down(FLUSH_PATIENCE));
+        if history.is_some_and(|history| history.shut_down(FLUSH_PATIENCE) > 0) {
+            bail!("not all of the recording was added to the history");
+        }
+        match damage {
+            Some(cut @ ReadError::CutShort(_)) => {
+                tracing::warn!("{}: {cut}. All before that was replayed", self.name)
+            }
+            Some(error) => bail!("cannot read {}: {error}", self.name),
+            None => {}
+        }
+        Ok(lost)
+    }
 }
 
 fn start_history(folder: &Path) -> Result<store::Writer> {

@@ -1,7 +1,7 @@
 //! Starts and stops the parts that `run` and `proxy` share.
 
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,8 +11,10 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Runtime;
 
+use super::dashboard;
 use super::options::{DataOptions, SidecarOptions};
 use crate::bus::{self, Bus};
+use crate::dashboard::Source;
 use crate::device;
 use crate::export::otlp::Otlp;
 use crate::export::recording;
@@ -23,10 +25,9 @@ use crate::instrument::assets::private_folder;
 use crate::model::{Fact, MAX_NAME_BYTES, clip};
 use crate::pipeline::{Outlets, Pipeline};
 use crate::protocol::privacy::Salt;
-use crate::proxy::{Proxy, Target, admin};
+use crate::proxy::{Proxy, Target};
 use crate::store;
 
-const DEFAULT_ADMIN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 6008));
 const BACKLOG: u32 = 4096;
 /// GPU hosts have a hundred cores, and the app needs them more.
 const MAX_THREADS: usize = 4;
@@ -61,10 +62,11 @@ impl Sidecar {
         target: Target,
     ) -> Result<Self> {
         let listener = bind(&runtime, options.listen, "--listen")?;
-        let admin_listener = match bind(&runtime, options.admin.unwrap_or(DEFAULT_ADMIN), "--admin") {
+        let admin = options.admin.unwrap_or(dashboard::DEFAULT_ADDRESS);
+        let admin_listener = match bind(&runtime, admin, "--admin") {
             // A second sidecar on the machine should not fail over a port that nobody asked for.
             Err(error) if options.admin.is_none() => {
-                tracing::warn!("{error}. Going on without /healthz");
+                tracing::warn!("{error}. Going on without the dashboard and /healthz");
                 None
             }
             bound => Some(bound?),
@@ -78,7 +80,8 @@ impl Sidecar {
         let recorder = recorder.transpose()?;
         let limits = store::Limits { days: options.history_days, bytes: options.history_size };
         let history_path = data_dir.filter(|_| limits.bytes > 0).map(store::path_in);
-        let history = history_path.map(|path| store::Writer::start(path, Some(limits))).transpose()?;
+        let history =
+            history_path.clone().map(|path| store::Writer::start(path, Some(limits))).transpose()?;
         let pipeline = Pipeline::start(inbox, Outlets { otlp, history }, recorder)?;
         let log_files = LogFiles::follow(&options.log_files, &bus)?;
         let oom_kills = OomKills::watch(bus.clone())?;
@@ -87,7 +90,8 @@ impl Sidecar {
         tracing::info!("listening on http://{address}, in front of http://{}", target.authority());
         if let Some(listener) = admin_listener {
             tracing::info!("health check on http://{}/healthz", listener.local_addr()?);
-            runtime.spawn(admin::serve(listener));
+            let source = Source::Live(pipeline.live.clone());
+            dashboard::start(&runtime, listener, &options.dashboard, source, history_path)?;
         }
         options.price_per_hour.inspect(|price| bus.send(Fact::Price(*price)));
         if let Some(label) = options.label.as_deref().filter(|label| !label.is_empty()) {
@@ -123,7 +127,7 @@ fn socket_for(address: SocketAddr) -> io::Result<TcpSocket> {
     Ok(socket)
 }
 
-fn bind(runtime: &Runtime, address: SocketAddr, option: &str) -> Result<TcpListener> {
+pub fn bind(runtime: &Runtime, address: SocketAddr, option: &str) -> Result<TcpListener> {
     let _within = runtime.enter();
     socket_for(address).and_then(|socket| socket.listen(BACKLOG)).map_err(|error| match error.kind() {
         ErrorKind::AddrInUse => {

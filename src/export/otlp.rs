@@ -13,8 +13,8 @@ use opentelemetry_sdk::trace::{
 };
 
 use super::spans::{Converter, Sampler};
-pub use super::transport::Error;
 use super::transport::{self, variable};
+pub use super::transport::{Error, has_endpoint};
 use crate::model::{Record, printable};
 
 const DEFAULT_QUEUE_SPANS: u64 = 16_384;

@@ -82,7 +82,10 @@ pub struct Reader {
 
 impl Reader {
     pub fn open(path: &Path) -> Result<Self, ReadError> {
-        let mut file = BufReader::new(File::open(path)?);
+        Self::new(BufReader::new(File::open(path)?))
+    }
+
+    pub fn new(mut file: impl BufRead + 'static) -> Result<Self, ReadError> {
         let is_gzip = file.fill_buf()?.starts_with(&[0x1f, 0x8b]);
         let source: Box<dyn BufRead> =
             if is_gzip { Box::new(BufReader::new(MultiGzDecoder::new(file))) } else { Box::new(file) };

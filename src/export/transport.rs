@@ -36,6 +36,10 @@ fn setting(suffix: &str) -> Option<(String, String)> {
     names.into_iter().find_map(|name| variable(&name).map(|value| (name, value)))
 }
 
+pub fn has_endpoint() -> bool {
+    setting("ENDPOINT").is_some()
+}
+
 fn choice(suffix: &str, choices: &[&str], allowed: &'static str) -> Result<Option<String>, Error> {
     match setting(suffix) {
         Some((name, value)) if !choices.contains(&value.to_lowercase().as_str()) => {

@@ -8,6 +8,8 @@ use std::process::Command;
 use super::assets::Assets;
 use super::wire::SOCKET_VARIABLE;
 
+/// The dashboard's secret, which the app does not inherit.
+pub const TOKEN_VARIABLE: &str = "GPUSPAN_ADMIN_TOKEN";
 const INJECTION: &str = "CUDA_INJECTION64_PATH";
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -64,6 +66,7 @@ impl Instrumentation<'_> {
             python_path.push(":");
             python_path.push(theirs);
         }
+        command.env_remove(TOKEN_VARIABLE);
         command.env("PYTHONPATH", python_path);
         command.env(SOCKET_VARIABLE, self.socket);
         command.env("_GPUSPAN_LIBRARY", &self.assets.probe);

@@ -1,6 +1,5 @@
 //! The reverse proxy. It forwards first and watches second, and never waits for telemetry.
 
-pub mod admin;
 mod body;
 mod forward;
 mod headers;
@@ -111,7 +110,7 @@ impl Proxy {
 }
 
 /// Outlasts errors such as running out of descriptors.
-async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     let mut warned = false;
     loop {
         match listener.accept().await {

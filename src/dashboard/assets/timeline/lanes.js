@@ -1,0 +1,228 @@
+// Draws the users' lanes and the GPU's.
+
+import { font, theme } from "../colours.js";
+import { printable } from "../dom.js";
+import { functionName, startOf } from "../format.js";
+import { GPU_HEIGHT, HEAD_HEIGHT, RULER_HEIGHT } from "./layout.js";
+import { ticks } from "./ticks.js";
+
+/**
+ * @typedef {import("./layout.js").Placed} Placed
+ * @typedef {object} Scene
+ * @property {import("./layout.js").Layout} layout
+ * @property {import("../types.js").Row[]} incidents
+ * @property {import("../types.js").Wait[]} waits Those that get an arrow.
+ * @property {?string} focus The trace to outline.
+ * @property {import("../types.js").Range} range
+ * @property {number} width
+ */
+
+const MIN_BAR_PIXELS = 2;
+/** Narrower jobs get no rounded corners or outline, which are what takes time. */
+const PLAIN_BELOW_PIXELS = 12;
+/** How strong a stretch is drawn that was hardly used. */
+const FAINTEST = 0.4;
+export const MARKER_Y = (RULER_HEIGHT + HEAD_HEIGHT) / 2;
+
+/** @param {Pick<Scene, "range" | "width">} scene @returns {(ms: number) => number} */
+export const scaleOf = ({ range, width }) => (ms) => ((ms - range.since) / (range.until - range.since)) * width;
+
+/** @param {HTMLCanvasElement} canvas @param {Scene} scene */
+export function drawLanes(canvas, scene) {
+  const { layout, range, width } = scene;
+  const pixels = [Math.round(width * devicePixelRatio), Math.round(layout.height * devicePixelRatio)];
+  if (canvas.width !== pixels[0] || canvas.height !== pixels[1]) [canvas.width, canvas.height] = pixels;
+  canvas.style.height = `${layout.height}px`;
+  const pen = canvas.getContext("2d");
+  pen.reset();
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  pen.textBaseline = "middle";
+
+  // Far-off coordinates lose precision in a canvas.
+  const exact = scaleOf(scene);
+  const x = (ms) => Math.min(Math.max(exact(ms), -20), width + 20);
+  const visible = layout.jobs.filter((job) => job.end >= range.since && job.start <= range.until);
+  drawGrid(pen, scene, x);
+  pen.font = font(11, 500);
+  for (const job of visible) drawJob(pen, job, x);
+  drawGpuLane(pen, scene, exact);
+  for (const incident of scene.incidents) drawIncident(pen, incident, layout, x);
+  for (const wait of scene.waits) drawWait(pen, wait, scene, x);
+  const focused = layout.byTrace.get(scene.focus);
+  if (focused) outline(pen, focused, x, theme("text"), 2);
+}
+
+function drawGrid(pen, { layout, range, width }, x) {
+  pen.font = font(11);
+  pen.textAlign = "center";
+  for (const { at, label } of ticks(range, width)) {
+    pen.fillStyle = theme("grid");
+    pen.fillRect(Math.round(x(at)), RULER_HEIGHT, 1, layout.height);
+    pen.fillStyle = theme("muted");
+    if (x(at) > 36 && x(at) < width - 36) pen.fillText(label, x(at), RULER_HEIGHT / 2 + 1);
+  }
+  pen.textAlign = "left";
+  pen.fillStyle = theme("line");
+  for (const top of [RULER_HEIGHT, ...layout.lanes.slice(1).map((lane) => lane.top), layout.gpuTop]) pen.fillRect(0, top, width, 1);
+}
+
+/** @param {CanvasRenderingContext2D} pen @param {Placed} job */
+function drawJob(pen, job, x) {
+  const { bar, start, end, top, height, lane } = job;
+  const edges = ([from, to]) => [x(start + from), Math.max(x(start + to) - x(start + from), MIN_BAR_PIXELS)];
+  const [left, width] = edges(bar.running ?? (bar.queued ? [bar.duration_ms, bar.duration_ms] : [0, bar.duration_ms]));
+  const hasFailed = bar.outcome === "error" || bar.outcome === "crashed";
+  const isPlain = x(end) - x(start) < PLAIN_BELOW_PIXELS;
+
+  if (!isPlain) {
+    pen.fillStyle = lane.colour;
+    pen.fillRect(x(start), top + height / 2 - 0.5, left - x(start), 1);
+    pen.fillRect(left + width, top + height / 2 - 0.5, Math.max(0, x(end) - left - width), 1);
+  }
+  if (bar.queued && x(start + bar.queued[1]) - x(start + bar.queued[0]) >= 1) {
+    const [from, length] = edges(bar.queued);
+    pen.fillStyle = theme("queued");
+    pen.fillRect(from, top + height / 2 - 3, length, 6);
+  }
+  pen.fillStyle = hasFailed && isPlain ? theme("bad") : lane.colour;
+  pen.globalAlpha = isPlain ? 0.55 : 0.2;
+  if (isPlain) pen.fillRect(left, top, width, height);
+  else {
+    pen.beginPath();
+    pen.roundRect(left, top, width, height, 3);
+    pen.fill();
+  }
+
+  // The name has the upper part to itself, so that kernels never hide it.
+  const nameHeight = height >= 20 && width > 44 ? height / 2 : 0;
+  const [stripTop, stripHeight] = [top + nameHeight, height - nameHeight];
+  const blockedHeight = Math.ceil(Math.min(stripHeight, 14) * 0.4);
+  pen.fillStyle = lane.colour;
+  drawStretches(pen, bar.busy, start, x, stripTop, stripHeight);
+  pen.fillStyle = theme("blocked");
+  drawStretches(pen, bar.blocked, start, x, top + height - blockedHeight, blockedHeight);
+  pen.globalAlpha = 1;
+  if (hasFailed && !isPlain) outline(pen, job, x, theme("bad"), 1.5);
+  if (nameHeight) {
+    const from = Math.max(left, 0) + 5;
+    pen.fillStyle = theme("text");
+    pen.fillText(fitted(pen, printable(functionName(bar.name)), left + width - from - 3), from, top + nameHeight / 2 + 1);
+  }
+}
+
+/** Those that fall on the same pixels are drawn as one, the stronger the more of it was used. */
+function drawStretches(pen, stretches = [], start, x, top, height) {
+  for (let place = 0; place < stretches.length; ) {
+    let [from, to, amount] = stretches[place++];
+    for (; place < stretches.length && x(start + stretches[place][0]) - x(start + from) < MIN_BAR_PIXELS; place++) {
+      if (x(start + from) < 0) break;
+      to = stretches[place][1];
+      amount += stretches[place][2];
+    }
+    pen.globalAlpha = FAINTEST + (1 - FAINTEST) * Math.min(1, amount / (to - from) || 0);
+    pen.fillRect(x(start + from), top, Math.max(x(start + to) - x(start + from), 1), height);
+  }
+}
+
+function fitted(pen, text, room) {
+  const width = pen.measureText(text).width;
+  const letters = Math.floor((text.length * room) / width) - 2;
+  return width <= room ? text : letters > 2 ? `${text.slice(0, letters)}…` : "";
+}
+
+function outline(pen, { start, end, top, height }, x, colour, thickness) {
+  Object.assign(pen, { strokeStyle: colour, lineWidth: thickness });
+  pen.beginPath();
+  pen.roundRect(x(start), top, Math.max(x(end) - x(start), MIN_BAR_PIXELS), height, 3);
+  pen.stroke();
+}
+
+/** Each column of pixels is split among the users whose kernels ran in it. */
+function drawGpuLane(pen, { layout, width }, x) {
+  const columns = Math.ceil(width);
+  const all = new Float32Array(columns);
+  const shares = layout.lanes.map((lane) => {
+    const own = new Float32Array(columns);
+    for (const { bar, start } of lane.jobs) {
+      for (const [from, to, amount] of bar.busy ?? []) {
+        const [left, right] = [x(start + from), x(start + to)];
+        for (let column = Math.max(0, Math.floor(left)); column < Math.min(columns, right); column++) {
+          const used = (Math.min(right, column + 1) - Math.max(left, column)) * (amount / (to - from) || 0);
+          own[column] += used;
+          all[column] += used;
+        }
+      }
+    }
+    return own;
+  });
+  const tops = new Float32Array(columns).fill(layout.gpuTop + 8);
+  layout.lanes.forEach((lane, place) => {
+    pen.fillStyle = lane.colour;
+    shares[place].forEach((used, column) => {
+      if (!used) return;
+      const height = (used / all[column]) * (GPU_HEIGHT - 15);
+      pen.globalAlpha = FAINTEST + (1 - FAINTEST) * Math.min(1, all[column]);
+      pen.fillRect(column, tops[column], 1, height);
+      tops[column] += height;
+    });
+  });
+  pen.globalAlpha = 1;
+}
+
+/** A dashed line in a canvas of the lanes or of a chart. */
+export function drawIncidentLine(pen, left, top, bottom, scale = 1) {
+  pen.save();
+  Object.assign(pen, { strokeStyle: theme("bad"), lineWidth: scale });
+  pen.setLineDash([4 * scale, 3 * scale]);
+  pen.beginPath();
+  pen.moveTo(Math.round(left) + 0.5, top);
+  pen.lineTo(Math.round(left) + 0.5, bottom);
+  pen.stroke();
+  pen.restore();
+}
+
+function drawIncident(pen, incident, layout, x) {
+  const left = x(startOf(incident));
+  drawIncidentLine(pen, left, MARKER_Y, layout.height);
+  const label = incident.name.includes("memory") ? "OOM" : incident.name.includes("fault") ? "fault" : "crash";
+  pen.fillStyle = theme("bad");
+  pen.beginPath();
+  pen.roundRect(left - 19, MARKER_Y - 8, 38, 16, 8);
+  pen.fill();
+  Object.assign(pen, { fillStyle: theme("surface"), font: font(10, 700), textAlign: "center" });
+  pen.fillText(label, left, MARKER_Y + 0.5);
+  const [victim, culprit] = [incident.trace_id, incident.attributes["gpu.oom.culprit_trace_id"]].map((trace) => layout.byTrace.get(trace));
+  if (victim && culprit) drawArrow(pen, left, culprit, victim, theme("bad"));
+}
+
+/** At the middle of the longest stretch in view in which the victim waited while the blocker ran. */
+function drawWait(pen, wait, { layout, range }, x) {
+  const [victim, blocker] = [wait.victim, wait.blocker].map((party) => layout.byTrace.get(party.trace_id));
+  if (!victim || !blocker) return;
+  const stretches = (wait.kind === "queue" ? [victim.bar.queued] : victim.bar.blocked) ?? [];
+  const shared = stretches.filter(Boolean).map(([from, to]) => [
+    Math.max(victim.start + from, blocker.start, range.since),
+    Math.min(victim.start + to, blocker.end, range.until),
+  ]);
+  const [from, to] = shared.sort((a, b) => b[1] - b[0] - (a[1] - a[0]))[0] ?? [];
+  if (to > from) drawArrow(pen, x((from + to) / 2), blocker, victim, theme("text"));
+}
+
+/** From the job that was in the way to the one that suffered. */
+function drawArrow(pen, left, from, to, colour) {
+  if (from.top === to.top) return;
+  const direction = Math.sign(to.top - from.top);
+  const [tail, tip] = [from.top + from.height * 0.75, to.top + (direction > 0 ? 0 : to.height)];
+  const middle = Math.round(left) + 0.5;
+  Object.assign(pen, { strokeStyle: colour, fillStyle: colour, lineWidth: 1.5 });
+  pen.beginPath();
+  pen.moveTo(middle, tail);
+  pen.lineTo(middle, tip - 5 * direction);
+  pen.stroke();
+  pen.beginPath();
+  pen.arc(middle, tail, 3, 0, 2 * Math.PI);
+  pen.moveTo(middle, tip);
+  pen.lineTo(middle - 4.5, tip - 8 * direction);
+  pen.lineTo(middle + 4.5, tip - 8 * direction);
+  pen.fill();
+}

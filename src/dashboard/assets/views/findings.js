@@ -1,0 +1,42 @@
+// What `gpuspan report` finds.
+
+import { get, watch } from "../api.js";
+import { fill, h, prose } from "../dom.js";
+import { shortId, words } from "../format.js";
+import { empty, showFailure } from "../parts.js";
+import { href, remember } from "../route.js";
+import { noRequestsYet, status, whileLive } from "../status.js";
+import { periodPicker } from "./period.js";
+
+/** @typedef {{rule: string, sentence: string, evidence: string[], next_step: string, trace_ids: string[]}} Finding */
+
+/** @type {import("../types.js").View} */
+export function findings(root, query, signal) {
+  const period = periodPicker(query, () => {
+    remember("findings", period.setting());
+    reload();
+  });
+  const list = h("div.view");
+  fill(root, h("div.toolbar", h("h1", "Findings"), h("span.spacer"), period.element), list);
+  const none = () => h("section.card", status.latest ? empty("No findings", "No rule found anything to change in this period.") : noRequestsYet());
+  const reload = watch({
+    load: () => get("findings", period.range()),
+    show: (found) => fill(list, found.length ? found.map(entry) : none()),
+    fail: (error) => showFailure(list, error),
+    pause: () => whileLive(10e3),
+    signal,
+  });
+}
+
+/** @param {Finding} finding */
+function entry({ rule, sentence, evidence, next_step, trace_ids }) {
+  const example = (trace) => h("a.mono", { href: href("request", { trace }) }, shortId(trace));
+  return h(
+    "section.card.finding",
+    h("h2", words(rule)),
+    h("h3", sentence),
+    h("ul", evidence.map((line) => h("li", line))),
+    h("p.next", h("b", "Next step "), prose(next_step)),
+    trace_ids.length > 0 && h("div.entries", h("span.hint", "Requests that show it"), trace_ids.map(example)),
+  );
+}

@@ -1,0 +1,91 @@
+// One incident.
+
+import { get, watch } from "../api.js";
+import { fill, h } from "../dom.js";
+import { count, heading, moment, size, startOf, words } from "../format.js";
+import { card, empty, meter, requestLink, showFailure, swatch, table } from "../parts.js";
+import { href, timelineAround } from "../route.js";
+import { whileLive } from "../status.js";
+import { incidentBadges } from "./incidents.js";
+import { holderColours, memoryCurve } from "./memory-curve.js";
+
+const KINDS = {
+  victim: "the victim",
+  running: "running request",
+  finished: "finished request",
+  process: "other process",
+};
+
+/** @type {import("../types.js").View} */
+export function incident(root, query, signal) {
+  const absent = () => h("section.card", empty("This incident is not in the history", "Old ones make room for new ones."));
+  watch({
+    load: () => get("incident", { id: query.get("id") }),
+    show: (found) => fill(root, found ? describe(found, signal) : absent()),
+    fail: (error) => showFailure(root, error),
+    // Victims may still join it.
+    pause: () => whileLive(3000),
+    signal,
+  });
+}
+
+/** @param {import("../types.js").Incident} found @param {AbortSignal} signal */
+function describe(found, signal) {
+  const { attributes, curve } = found;
+  const byline = [
+    moment(startOf(found)),
+    attributes["gpu.device.index"] != null && `GPU ${attributes["gpu.device.index"]}`,
+    attributes["gpu.xid"] != null && `Xid ${attributes["gpu.xid"]}`,
+    attributes["process.exit.code"] != null && `exit status ${attributes["process.exit.code"]}`,
+    attributes["gpuspan.incident.sources"] && `seen by: ${words(attributes["gpuspan.incident.sources"].join(", "))}`,
+  ];
+  const hasCurve = curve?.series.length > 0 && curve.ms_before.length > 0;
+  const noCurve = empty("The memory before it is unknown", "That needs a GPU with NVIDIA's driver, and for each request's share an app started by `gpuspan run` or `gpuspan exec`.");
+  return [
+    h(
+      "div.toolbar",
+      h("h1", heading(found.name)),
+      incidentBadges(attributes),
+      h("span.spacer"),
+      h("a.button", { href: timelineAround(startOf(found) - 5000, 8000, found.trace_id) }, "Show on the timeline"),
+    ),
+    h("p.byline", byline.filter(Boolean).join(" · ")),
+    h("p.callout", attributes["gpuspan.incident.explanation"]),
+    (hasCurve || attributes["error.type"] === "gpu_out_of_memory") && card("Memory by holder, up to the failure", hasCurve ? memoryCurve(found, signal) : noCurve),
+    h("div.columns", holders(found), h("div.view", victims(found), culprits(found))),
+  ];
+}
+
+function holderName(holder) {
+  if (holder.trace_id) return h("a", { href: href("request", { trace: holder.trace_id, span: holder.span_id }) }, holder.label);
+  return holder.label;
+}
+
+function holders({ holders, curve }) {
+  if (!holders?.length) return null;
+  const colourOf = holderColours(curve);
+  const most = Math.max(...holders.map((holder) => holder.bytes));
+  const columns = [
+    { title: "Holder", kind: "name", cell: (holder) => [swatch(colourOf(holder)), holderName(holder), " ", h("span.hint", KINDS[holder.kind])] },
+    { title: "Held", cell: (holder) => [size(holder.bytes), meter(holder.bytes / most, colourOf(holder))] },
+  ];
+  return card("Who held the memory", table(columns, holders));
+}
+
+function victims({ victims = [], attributes }) {
+  const unlisted = attributes["gpuspan.incident.victim_count"] - victims.length;
+  const columns = [
+    { title: "Request", kind: "name", cell: requestLink },
+    { title: "Input", kind: "text", cell: (victim) => victim.input },
+  ];
+  return card("Victims", victims.length ? table(columns, victims) : h("p.hint", "No request was hit."), unlisted > 0 && h("p.hint", `And ${count(unlisted)} more.`));
+}
+
+function culprits({ culprits }) {
+  const columns = [
+    { title: "Holder", kind: "name", cell: holderName },
+    { title: "Input", kind: "text", cell: (culprit) => culprit.input },
+    { title: "Held", cell: (culprit) => size(culprit.bytes) },
+  ];
+  return culprits?.length > 0 && card("Culprits", table(columns, culprits));
+}
