@@ -10,7 +10,7 @@ import { ticks } from "./ticks.js";
 
 /** @typedef {import("../types.js").Gauges} Gauges */
 
-const HEIGHT = 84;
+const HEIGHT = 76;
 /** Readings further apart than this, and than three steps, are not joined: gpuspan was not running. */
 const MIN_GAP_MS = 5000;
 

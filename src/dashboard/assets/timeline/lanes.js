@@ -21,7 +21,8 @@ const MIN_BAR_PIXELS = 2;
 /** Narrower jobs get no rounded corners or outline, which are what takes time. */
 const PLAIN_BELOW_PIXELS = 12;
 /** How strong a stretch is drawn that was hardly used. */
-const FAINTEST = 0.4;
+const FAINTEST = 0.5;
+const ARROW_PITCH = 16;
 export const MARKER_Y = (RULER_HEIGHT + HEAD_HEIGHT) / 2;
 
 /** @param {Pick<Scene, "range" | "width">} scene @returns {(ms: number) => number} */
@@ -47,7 +48,8 @@ export function drawLanes(canvas, scene) {
   for (const job of visible) drawJob(pen, job, x);
   drawGpuLane(pen, scene, exact);
   for (const incident of scene.incidents) drawIncident(pen, incident, layout, x);
-  for (const wait of scene.waits) drawWait(pen, wait, scene, x);
+  const taken = [];
+  for (const wait of scene.waits) drawWait(pen, wait, scene, x, taken);
   const focused = layout.byTrace.get(scene.focus);
   if (focused) outline(pen, focused, x, theme("text"), 2);
 }
@@ -70,7 +72,7 @@ function drawGrid(pen, { layout, range, width }, x) {
 function drawJob(pen, job, x) {
   const { bar, start, end, top, height, lane } = job;
   const edges = ([from, to]) => [x(start + from), Math.max(x(start + to) - x(start + from), MIN_BAR_PIXELS)];
-  const [left, width] = edges(bar.running ?? (bar.queued ? [bar.duration_ms, bar.duration_ms] : [0, bar.duration_ms]));
+  const [left, width] = edges(working(bar));
   const hasFailed = bar.outcome === "error" || bar.outcome === "crashed";
   const isPlain = x(end) - x(start) < PLAIN_BELOW_PIXELS;
 
@@ -93,12 +95,11 @@ function drawJob(pen, job, x) {
     pen.fill();
   }
 
-  // The name has the upper part to itself, so that kernels never hide it.
-  const nameHeight = height >= 20 && width > 44 ? height / 2 : 0;
-  const [stripTop, stripHeight] = [top + nameHeight, height - nameHeight];
-  const blockedHeight = Math.ceil(Math.min(stripHeight, 14) * 0.4);
+  // The name, the kernels and the blocking each have a band, so that none hides another.
+  const nameHeight = height >= 20 && width > 44 ? 14 : 0;
+  const blockedHeight = height > 20 ? 5 : 3;
   pen.fillStyle = lane.colour;
-  drawStretches(pen, bar.busy, start, x, stripTop, stripHeight);
+  drawStretches(pen, bar.busy, start, x, top + nameHeight, height - nameHeight - blockedHeight);
   pen.fillStyle = theme("blocked");
   drawStretches(pen, bar.blocked, start, x, top + height - blockedHeight, blockedHeight);
   pen.globalAlpha = 1;
@@ -108,6 +109,12 @@ function drawJob(pen, job, x) {
     pen.fillStyle = theme("text");
     pen.fillText(fitted(pen, printable(functionName(bar.name)), left + width - from - 3), from, top + nameHeight / 2 + 1);
   }
+}
+
+/** With the kernels that outlast its function. Nothing, for a job that never left the queue. */
+function working({ running, queued, busy, duration_ms }) {
+  if (running) return [running[0], Math.max(running[1], busy?.at(-1)[1] ?? 0)];
+  return [queued ? duration_ms : 0, duration_ms];
 }
 
 /** Those that fall on the same pixels are drawn as one, the stronger the more of it was used. */
@@ -195,8 +202,8 @@ function drawIncident(pen, incident, layout, x) {
   if (victim && culprit) drawArrow(pen, left, culprit, victim, theme("bad"));
 }
 
-/** At the middle of the longest stretch in view in which the victim waited while the blocker ran. */
-function drawWait(pen, wait, { layout, range }, x) {
+/** In the longest stretch in view in which the victim waited while the blocker ran, and beside the places that are `taken`. */
+function drawWait(pen, wait, { layout, range }, x, taken) {
   const [victim, blocker] = [wait.victim, wait.blocker].map((party) => layout.byTrace.get(party.trace_id));
   if (!victim || !blocker) return;
   const stretches = (wait.kind === "queue" ? [victim.bar.queued] : victim.bar.blocked) ?? [];
@@ -205,7 +212,11 @@ function drawWait(pen, wait, { layout, range }, x) {
     Math.min(victim.start + to, blocker.end, range.until),
   ]);
   const [from, to] = shared.sort((a, b) => b[1] - b[0] - (a[1] - a[0]))[0] ?? [];
-  if (to > from) drawArrow(pen, x((from + to) / 2), blocker, victim, theme("text"));
+  if (!(to > from)) return;
+  const places = [0, 1, -1, 2, -2].map((step) => x((from + to) / 2) + step * ARROW_PITCH);
+  const isFree = (place) => x(from) <= place && place <= x(to) && taken.every((other) => Math.abs(other - place) >= ARROW_PITCH - 2);
+  taken.push(places.find(isFree) ?? places[0]);
+  drawArrow(pen, taken.at(-1), blocker, victim, theme("text"));
 }
 
 /** From the job that was in the way to the one that suffered. */

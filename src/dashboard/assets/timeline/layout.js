@@ -12,11 +12,11 @@ import { counted, startOf, userName } from "../format.js";
 
 /** The ruler, and the row of incidents under it. */
 export const RULER_HEIGHT = 28;
-export const HEAD_HEIGHT = 50;
+export const HEAD_HEIGHT = 48;
 export const GPU_HEIGHT = 46;
 const EMPTY_HEIGHT = 130;
 const MIN_LANE_HEIGHT = 42;
-const PADDING = 7;
+const PADDING = 5;
 /** More jobs of one user than this at once are drawn over each other. */
 const MAX_ROWS = 8;
 
@@ -60,7 +60,7 @@ function stack(lane, top) {
     ends[row] = Math.max(ends[row] ?? 0, job.end);
     return row;
   });
-  const pitch = [30, 22, 18][ends.length - 1] ?? 13;
+  const pitch = [34, 26, 18][ends.length - 1] ?? 13;
   Object.assign(lane, { top, height: Math.max(MIN_LANE_HEIGHT, ends.length * pitch - 2 + 2 * PADDING) });
   lane.jobs.forEach((job, place) => Object.assign(job, { top: top + PADDING + rows[place] * pitch, height: pitch - 2 }));
   return lane.height;

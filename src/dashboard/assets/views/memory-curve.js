@@ -15,11 +15,15 @@ const NEUTRAL = { baseline: "series-rest", cached: "host", overhead: "queued" };
 /** The colour of a holder, the same in the chart and in the table. @param {import("../types.js").Curve} [curve] */
 export function holderColours(curve) {
   const named = (curve?.series ?? []).filter(({ kind }) => !NEUTRAL[kind]).map(({ label }) => label);
-  return ({ kind, label }) => (named.includes(label) ? seriesColour(named.indexOf(label)) : theme(NEUTRAL[kind] ?? "series-rest"));
+  return ({ kind, label, trace_id }) => {
+    const place = named.indexOf(trace_id && !named.includes(label) ? "other requests" : label);
+    return place < 0 ? theme(NEUTRAL[kind] ?? "series-rest") : seriesColour(place);
+  };
 }
 
 /** @param {import("../types.js").Incident} incident @param {AbortSignal} signal */
-export function memoryCurve({ curve, attributes }, signal) {
+export function memoryCurve({ curve: whole, attributes }, signal) {
+  const curve = fromFirstChange(whole);
   const colourOf = holderColours(curve);
   const times = curve.ms_before.map((ms) => -ms / 1000);
   const tops = [];
@@ -67,6 +71,14 @@ export function memoryCurve({ curve, attributes }, signal) {
     plot.destroy();
   });
   return h("div.curve", host, key);
+}
+
+/** Less most of a level start, which would squeeze the part that matters. */
+function fromFirstChange({ ms_before, series }) {
+  const noticeable = Math.max(...series.flatMap(({ bytes }) => bytes)) / 100;
+  const change = ms_before.findIndex((_, place) => series.some(({ bytes }) => Math.abs(bytes[place] - bytes[0]) > noticeable));
+  const first = Math.max(0, change - Math.max(4, Math.ceil((ms_before.length - change) / 4)));
+  return { ms_before: ms_before.slice(first), series: series.map((one) => ({ ...one, bytes: one.bytes.slice(first) })) };
 }
 
 /** The allocation that was refused, on top of what was held, and the line that it would have crossed. */

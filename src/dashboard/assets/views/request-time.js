@@ -18,6 +18,8 @@ const NEEDS_KERNELS = "That needs a request that uses the GPU, in an app started
 
 const isKernel = (span) => span.attributes["gpu.kernel.time_ms"] != null;
 const isBusy = (span) => span.name === "gpu busy" && !span.attributes["gpuspan.stage"];
+/** A busy period has gaps, and is the paler the longer they are. */
+const strength = (span) => (isBusy(span) ? 0.5 + 0.5 * (span.attributes["gpu.busy_ms"] / span.duration_ms || 0) : 1);
 /** @returns {(Span & {depth: number})[]} */
 const flatten = (spans = [], depth = 0) =>
   spans.toSorted((a, b) => a.offset_ms - b.offset_ms).flatMap((span) => [{ ...span, depth }, ...flatten(span.children, depth + 1)]);
@@ -39,7 +41,7 @@ export function waterfall(job) {
   if (!steps.length && !busy.length) return null;
   const from = Math.min(0, ...steps.map((span) => span.offset_ms));
   const share = (ms) => `${(100 * ms) / (job.duration_ms - from)}%`;
-  const piece = (colour) => (span) => h("i", { style: { left: share(span.offset_ms - from), width: share(span.duration_ms), background: colour } });
+  const piece = (colour) => (span) => h("i", { style: { left: share(span.offset_ms - from), width: share(span.duration_ms), background: colour, opacity: strength(span) } });
   const row = (name, depth, pieces, ms, note) => [
     h("span.step", { style: { paddingLeft: `${depth * 14}px` } }, name, note && h("span.hint", ` ${note}`)),
     h("span.track", pieces),

@@ -12,13 +12,14 @@ export function totalsCards({ functions, users, limit }, onPick) {
   const totalsCard = (title, rows, filter, nameOf) => {
     const most = Math.max(...rows.map((row) => row.gpu_ms ?? 0));
     const pick = (row) => h("button.link", { onclick: () => onPick(filter, row.key), title: "List only these" }, nameOf(row.key));
-    const failed = (row) => row.failures > 0 && h("span.failed", ` (${count(row.failures)} failed)`);
+    const failed = (row) => row.failures > 0 && h("span.failed", `${count(row.failures)} failed of `);
     const columns = [
       { title, kind: "name", cell: pick },
-      { title: "Requests", cell: (row) => [count(row.requests), failed(row)] },
+      { title: "Requests", cell: (row) => [failed(row), count(row.requests)] },
       { title: "GPU time", cell: (row) => (row.gpu_ms == null ? null : [duration(row.gpu_ms), meter(row.gpu_ms / most)]) },
       { title: "Energy", cell: (row) => energy(row.energy_j) },
       rows.some((row) => row.cost != null) && { title: "Cost", cell: (row) => cost(row.cost) },
+      rows.some((row) => row.queue_ms != null) && { title: "Queued", cell: (row) => duration(row.queue_ms) },
       { title: "Blocked", cell: (row) => duration(row.wait_ms) },
       { title: "Blocked others", cell: (row) => duration(row.wait_caused_ms) },
     ];
