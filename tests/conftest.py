@@ -17,6 +17,15 @@ def rig():
         yield rig
 
 
+@pytest.fixture
+def page():
+    # Only the environments that run browser tests have Playwright.
+    from support.browser import open_page
+
+    with open_page() as page:
+        yield page
+
+
 @pytest.fixture(scope="session")
 def jaeger():
     with Rig() as rig:

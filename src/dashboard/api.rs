@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::query::Query;
 use super::reply::{self, Failure, Reply};
 use super::{Dashboard, Source, timeline};
+use crate::findings;
 use crate::model::{Period, StoredJob};
 use crate::store::{self, By, Filter, Page, Sort, Store};
 
@@ -27,6 +28,7 @@ pub fn route(name: &str) -> Option<Route> {
         "request" => request,
         "incidents" => incidents,
         "incident" => incident,
+        "findings" => findings,
         _ => return None,
     })
 }
@@ -120,6 +122,12 @@ fn incidents(dashboard: &Dashboard, query: &Query) -> Result<Reply, Failure> {
 
 fn incident(dashboard: &Dashboard, query: &Query) -> Result<Reply, Failure> {
     reply::json(&dashboard.read(|store| store.incident(query.text("id").unwrap_or_default()))?)
+}
+
+fn findings(dashboard: &Dashboard, query: &Query) -> Result<Reply, Failure> {
+    let period = query.period()?;
+    let evidence = dashboard.read(|store| store::evidence(store, period))?;
+    reply::json(&json!({ "looked_at": findings::scope(&evidence), "findings": findings::find(&evidence) }))
 }
 
 fn with_user(mut row: Value, job: &StoredJob) -> Value {

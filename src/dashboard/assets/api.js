@@ -39,7 +39,10 @@ export function watch({ load, show, fail, pause, signal }) {
     if (isLoading || signal?.aborted) return;
     isLoading = true;
     const began = performance.now();
-    const outcome = await load().then((answer) => ({ answer }), (error) => ({ error }));
+    const outcome = await load().then(
+      (answer) => ({ answer }),
+      (error) => ({ error }),
+    );
     isLoading = false;
     if (signal?.aborted) return;
     const text = JSON.stringify(outcome.answer);

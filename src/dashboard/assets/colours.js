@@ -11,7 +11,8 @@ darkScheme.addEventListener("change", () => values.clear());
 
 /** @param {string} name A variable of the theme. @returns {string} */
 export function theme(name) {
-  if (!values.has(name)) values.set(name, getComputedStyle(document.body).getPropertyValue(`--${name}`).trim());
+  if (!values.has(name))
+    values.set(name, getComputedStyle(document.body).getPropertyValue(`--${name}`).trim());
   return values.get(name);
 }
 

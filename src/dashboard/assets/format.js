@@ -2,7 +2,8 @@
 
 /** @param {(value: number) => string} format @returns {(value: ?number | undefined) => string | undefined} */
 const ifKnown = (format) => (value) => (value == null ? undefined : format(value));
-const threeDigits = (value) => String(Math.abs(value) >= 100 ? Math.round(value) : Number(value.toPrecision(3)));
+const threeDigits = (value) =>
+  String(Math.abs(value) >= 100 ? Math.round(value) : Number(value.toPrecision(3)));
 const pad = (value, width = 2) => String(value).padStart(width, "0");
 
 export const duration = ifKnown((ms) => {
@@ -25,8 +26,12 @@ export const energy = ifKnown((joules) => {
 });
 
 export const count = ifKnown((number) => number.toLocaleString("en"));
-export const cost = ifKnown((amount) => amount.toFixed(amount >= 1 || !amount ? 2 : Math.min(9, 2 - Math.floor(Math.log10(amount)))));
-export const percent = ifKnown((share) => (share > 0 && share < 0.01 ? "<1%" : `${Math.round(share * 100)}%`));
+export const cost = ifKnown((amount) =>
+  amount.toFixed(amount >= 1 || !amount ? 2 : Math.min(9, 2 - Math.floor(Math.log10(amount)))),
+);
+export const percent = ifKnown((share) =>
+  share > 0 && share < 0.01 ? "<1%" : `${Math.round(share * 100)}%`,
+);
 export const watts = ifKnown((power) => `${Math.round(power)} W`);
 
 /** @param {number} number @param {string} noun */
@@ -50,7 +55,8 @@ export const moment = (ms) => `${day(ms)}, ${clock(ms)}`;
 export const startOf = (row) => row.start_unix_ns / 1e6;
 
 /** Behind others' kernels, with a kernel or a copy: `gpu.wait.caused_ms` counts both too. @param {import("./types.js").Attributes} of */
-export const blockedMs = (of) => (of["gpu.wait_ms"] == null ? undefined : of["gpu.wait_ms"] + (of["gpu.copy.wait_ms"] ?? 0));
+export const blockedMs = (of) =>
+  of["gpu.wait_ms"] == null ? undefined : of["gpu.wait_ms"] + (of["gpu.copy.wait_ms"] ?? 0);
 
 /** @param {string} id */
 export const shortId = (id) => id.slice(0, 8);

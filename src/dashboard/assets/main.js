@@ -22,7 +22,8 @@ function showView() {
   const { view, query } = currentRoute();
   const name = Object.hasOwn(VIEWS, view) ? view : "timeline";
   document.title = `${heading(name)} · gpuspan`;
-  for (const tab of document.querySelectorAll("nav a")) tab.ariaCurrent = tab.hash.startsWith(`#/${name}`) ? "page" : null;
+  for (const tab of document.querySelectorAll("nav a"))
+    tab.ariaCurrent = tab.hash.startsWith(`#/${name}`) ? "page" : null;
   const root = h("div.view");
   fill(document.querySelector("main"), root);
   scrollTo(0, 0);

@@ -40,12 +40,16 @@ export function requestLink({ trace_id, span_id, name }) {
 
 /** Pairs of a name and a value, less those whose value is unknown. @param {[string, Child][]} pairs */
 export function facts(pairs) {
-  return h("dl.facts", pairs.map(([name, value]) => value && [h("dt", name), h("dd", value)]));
+  return h(
+    "dl.facts",
+    pairs.map(([name, value]) => value && [h("dt", name), h("dd", value)]),
+  );
 }
 
 /** Headline figures, less those that are unknown. @param {[name: string, value: ?string, note?: Child][]} figures */
 export function tiles(figures) {
-  const tile = ([name, value, note]) => value && h("div.tile", h("span", name), h("b", value), h("small", note));
+  const tile = ([name, value, note]) =>
+    value && h("div.tile", h("span", name), h("b", value), h("small", note));
   return h("div.tiles", figures.map(tile));
 }
 
@@ -62,7 +66,10 @@ export function tiles(figures) {
 export function table(columns, rows) {
   const head = ({ title, kind = "number", order }) => h(`th.${kind}`, { ariaSort: order }, title);
   const line = (row) =>
-    h("tr", columns.map(({ cell, kind = "number" }) => h(`td.${kind}`, cell(row) ?? h("span.unknown", "–"))));
+    h(
+      "tr",
+      columns.map(({ cell, kind = "number" }) => h(`td.${kind}`, cell(row) ?? h("span.unknown", "–"))),
+    );
   return h("div.scroll", h("table", h("thead", h("tr", columns.map(head))), h("tbody", rows.map(line))));
 }
 

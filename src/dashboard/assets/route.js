@@ -4,7 +4,9 @@
 
 /** Leaves out what is unset. @param {Parameters} parameters */
 export function queryString(parameters) {
-  const set = Object.entries(parameters).filter(([, value]) => value != null && value !== "" && value !== false);
+  const set = Object.entries(parameters).filter(
+    ([, value]) => value != null && value !== "" && value !== false,
+  );
   return set.length ? `?${set.map(([key, value]) => `${key}=${encodeURIComponent(value)}`).join("&")}` : "";
 }
 
@@ -21,13 +23,18 @@ export function currentRoute() {
 /** Notes a view's settings without leaving it. @param {string} view @param {Parameters} parameters */
 export function remember(view, parameters) {
   const target = href(view, parameters);
-  if (target !== location.hash && (currentRoute().view ?? view) === view) history.replaceState(null, "", target);
+  if (target !== location.hash && (currentRoute().view ?? view) === view)
+    history.replaceState(null, "", target);
 }
 
 /** The timeline around a job or an incident. @param {number} start @param {number} length @param {string} [focus] A trace. */
 export function timelineAround(start, length, focus) {
   const margin = Math.max(length / 4, 50);
-  return href("timeline", { since: Math.floor(start - margin), until: Math.ceil(start + length + margin), focus });
+  return href("timeline", {
+    since: Math.floor(start - margin),
+    until: Math.ceil(start + length + margin),
+    focus,
+  });
 }
 
 /** @param {URLSearchParams} query @returns {?import("./types.js").Range} */

@@ -2,14 +2,14 @@
 
 import { get, watch } from "./api.js";
 import { fill, h, prose } from "./dom.js";
-import { count, day } from "./format.js";
+import { count, counted, day } from "./format.js";
 import { empty } from "./parts.js";
 
 const LOSSES = {
-  events: "events in the sidecar",
-  probe_records: "records in the probe",
-  spans: "spans in export",
-  history: "rows of history",
+  events: ["event", "in the sidecar"],
+  probe_records: ["record", "in the probe"],
+  spans: ["span", "in export"],
+  history: ["row", "of history"],
 };
 
 /** The latest answer. @type {import("./types.js").Status} */
@@ -45,8 +45,10 @@ export function watchStatus() {
 }
 
 export function noRequestsYet() {
-  if (!status.live) return empty("This recording has no requests", "Record with `--record FILE` while the app is in use.");
-  const remedy = "Use the app through gpuspan's `--listen` port, 6007 by default. Requests to the app's own port are not seen.";
+  if (!status.live)
+    return empty("This recording has no requests", "Record with `--record FILE` while the app is in use.");
+  const remedy =
+    "Use the app through gpuspan's `--listen` port, 6007 by default. Requests to the app's own port are not seen.";
   return empty("No requests yet", remedy);
 }
 
@@ -66,13 +68,27 @@ function notices() {
   const { live, history_problem, devices } = status;
   const found = history_problem ? [["No history.", history_problem]] : [];
   if (!live) {
-    return devices.length ? found : [...found, ["No GPU.", "None was seen where this was recorded. `gpuspan replay` opens a recording from a real one."]];
+    return devices.length
+      ? found
+      : [
+          ...found,
+          [
+            "No GPU.",
+            "None was seen where this was recorded. `gpuspan replay` opens a recording from a real one.",
+          ],
+        ];
   }
   if (!live.has_readings) {
-    found.push(["No GPU.", "NVIDIA's driver gives no readings. Check `nvidia-smi`, and start a container with `--gpus all`. `gpuspan replay` opens a recording from a real one."]);
+    found.push([
+      "No GPU.",
+      "NVIDIA's driver gives no readings. Check `nvidia-smi`, and start a container with `--gpus all`. `gpuspan replay` opens a recording from a real one.",
+    ]);
   }
   if (!live.probes.length) {
-    found.push(["No probe.", "Each request's kernels, memory and blockers need it. Start the app with `gpuspan run -- CMD`, or with `gpuspan exec` and the same `--data-dir`."]);
+    found.push([
+      "No probe.",
+      "Each request's kernels, memory and blockers need it. Start the app with `gpuspan run -- CMD`, or with `gpuspan exec` and the same `--data-dir`.",
+    ]);
   } else if (live.has_readings && !live.probes.some((probe) => probe.tracing === "on")) {
     const isPaused = live.probes.some((probe) => probe.tracing === "paused");
     const remedy = isPaused
@@ -82,7 +98,9 @@ function notices() {
   }
   const lost = Object.entries(live.losses).filter(([, number]) => number > 0);
   if (lost.length) {
-    const list = lost.map(([kind, number]) => `${count(number)} ${LOSSES[kind] ?? kind}`).join(", ");
+    const list = lost
+      .map(([kind, number]) => `${counted(number, LOSSES[kind][0])} ${LOSSES[kind][1]}`)
+      .join(", ");
     found.push(["Lost so far:", `${list}. Figures may be too low, and gpuspan's log has more.`]);
   }
   return found;
@@ -91,5 +109,8 @@ function notices() {
 function showNotices(list) {
   if (shownNotices === String(list)) return;
   shownNotices = String(list);
-  fill(document.getElementById("notices"), list.map(([title, remedy]) => h("p.notice", h("strong", title), " ", prose(remedy))));
+  fill(
+    document.getElementById("notices"),
+    list.map(([title, remedy]) => h("p.notice", h("strong", title), " ", prose(remedy))),
+  );
 }

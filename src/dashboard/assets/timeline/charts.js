@@ -30,7 +30,8 @@ export const deviceColour = (index) => (status.devices.length > 1 ? seriesColour
 
 /** Each device's reading at a time. @param {Gauges[]} gauges @param {number} ms */
 export function readingsAt(gauges, ms) {
-  const covers = (step) => step.unix_ns / 1e6 <= ms && ms < step.unix_ns / 1e6 + Math.max(3 * step.step_ms, MIN_GAP_MS);
+  const covers = (step) =>
+    step.unix_ns / 1e6 <= ms && ms < step.unix_ns / 1e6 + Math.max(3 * step.step_ms, MIN_GAP_MS);
   return [...new Map(gauges.filter(covers).map((step) => [step.device, step])).values()];
 }
 
@@ -54,9 +55,17 @@ export class Chart {
     const known = gauges.filter((step) => step[key] != null);
     const devices = [...new Set(known.map((step) => step.device))];
     if (String(devices) !== this.#devices) this.#create(devices);
-    const tables = devices.map((device) => points(known.filter((step) => step.device === device), key));
+    const tables = devices.map((device) =>
+      points(
+        known.filter((step) => step.device === device),
+        key,
+      ),
+    );
     this.#plot.setData(tables.length ? uPlot.join(tables) : [[]], false);
-    fill(this.#value, known.length ? `peak ${format(Math.max(...known.map((step) => step[key])))}` : "no readings");
+    fill(
+      this.#value,
+      known.length ? `peak ${format(Math.max(...known.map((step) => step[key])))}` : "no readings",
+    );
   }
 
   /** @param {import("./lanes.js").Scene} scene */
@@ -110,12 +119,27 @@ export class Chart {
   #drawMarks(plot) {
     const pen = plot.ctx;
     for (const incident of this.#scene?.incidents ?? []) {
-      drawIncidentLine(pen, plot.valToPos(startOf(incident), "x", true), 0, pen.canvas.height, devicePixelRatio);
+      drawIncidentLine(
+        pen,
+        plot.valToPos(startOf(incident), "x", true),
+        0,
+        pen.canvas.height,
+        devicePixelRatio,
+      );
     }
     if (plot.series.length === 1) return;
     pen.save();
-    Object.assign(pen, { font: font(10 * devicePixelRatio), fillStyle: theme("muted"), textAlign: "left", textBaseline: "top" });
-    pen.fillText(this.#measure.format(plot.scales.y.max) ?? "", 5 * devicePixelRatio, plot.bbox.top + 4 * devicePixelRatio);
+    Object.assign(pen, {
+      font: font(10 * devicePixelRatio),
+      fillStyle: theme("muted"),
+      textAlign: "left",
+      textBaseline: "top",
+    });
+    pen.fillText(
+      this.#measure.format(plot.scales.y.max) ?? "",
+      5 * devicePixelRatio,
+      plot.bbox.top + 4 * devicePixelRatio,
+    );
     pen.restore();
   }
 }

@@ -7,11 +7,19 @@ import { href } from "../route.js";
 import { status } from "../status.js";
 import { deviceColour } from "./charts.js";
 
-export const PRESETS = new Map([["1 min", 60e3], ["5 min", 300e3], ["15 min", 900e3], ["1 h", 3600e3], ["6 h", 21600e3], ["24 h", 86400e3]]);
+export const PRESETS = new Map([
+  ["1 min", 60e3],
+  ["5 min", 300e3],
+  ["15 min", 900e3],
+  ["1 h", 3600e3],
+  ["6 h", 21600e3],
+  ["24 h", 86400e3],
+]);
 
 /** @param {import("./zoom.js").Zoom} zoom @returns {{element: HTMLElement, update: () => void}} */
 export function toolbar(zoom) {
-  const button = (text, onclick, ariaLabel) => h("button", { onclick, ariaLabel, title: ariaLabel ?? "" }, text);
+  const button = (text, onclick, ariaLabel) =>
+    h("button", { onclick, ariaLabel, title: ariaLabel ?? "" }, text);
   const recorded = status.extent ? (status.extent.until - status.extent.since) / 1e6 : 0;
   const spans = [...PRESETS].filter(([, span]) => status.live || span < recorded);
   const presets = spans.map(([text, span]) => button(text, () => zoom.showLast(span)));
@@ -25,7 +33,8 @@ export function toolbar(zoom) {
     button("+", () => zoom.scale(0.5), "Zoom in"),
     button("›", () => zoom.pan(0.5), "Later"),
   ];
-  const follow = status.live && button("Follow", () => (zoom.isFollowing ? zoom.pan(-0.001) : zoom.showLast(zoom.span)));
+  const follow =
+    status.live && button("Follow", () => (zoom.isFollowing ? zoom.pan(-0.001) : zoom.showLast(zoom.span)));
   const period = h("span.period");
   const list = h("a", "List these requests");
 
@@ -34,10 +43,23 @@ export function toolbar(zoom) {
     const end = day(since) === day(until) ? clock(until) : moment(until);
     fill(period, h("b", duration(zoom.span)), zoom.isFollowing ? " up to now" : ` ${moment(since)} – ${end}`);
     list.href = href("requests", { since: Math.floor(since), until: Math.ceil(until) });
-    presets.forEach((preset, place) => (preset.ariaPressed = zoom.isFollowing && Math.abs(zoom.span - spans[place][1]) < 1));
+    presets.forEach(
+      (preset, place) => (preset.ariaPressed = zoom.isFollowing && Math.abs(zoom.span - spans[place][1]) < 1),
+    );
     if (follow) follow.ariaPressed = zoom.isFollowing;
   }
-  return { element: h("div.toolbar", period, list, h("span.spacer"), h("div.group", presets, fits), h("div.group", moves), follow), update };
+  return {
+    element: h(
+      "div.toolbar",
+      period,
+      list,
+      h("span.spacer"),
+      h("div.group", presets, fits),
+      h("div.group", moves),
+      follow,
+    ),
+    update,
+  };
 }
 
 export function legend() {

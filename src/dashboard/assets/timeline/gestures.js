@@ -31,7 +31,8 @@ export function listen(surface, zoom, { hover, click }) {
     event.preventDefault();
     const unit = event.deltaMode === WheelEvent.DOM_DELTA_PIXEL ? 1 : 30;
     const isSideways = Math.abs(event.deltaX) > Math.abs(event.deltaY);
-    if (isSideways || event.shiftKey) zoom.pan(((isSideways ? event.deltaX : event.deltaY) * unit) / surface.clientWidth);
+    if (isSideways || event.shiftKey)
+      zoom.pan(((isSideways ? event.deltaX : event.deltaY) * unit) / surface.clientWidth);
     else zoom.scale(Math.exp((event.deltaY * unit) / 400), pointOf(event).x / surface.clientWidth);
   };
   surface.addEventListener("wheel", onWheel, { passive: false });
@@ -39,7 +40,12 @@ export function listen(surface, zoom, { hover, click }) {
   surface.onpointerdown = (event) => {
     if (event.button !== 0) return;
     const from = pointOf(event);
-    drag = { from, last: from, pans: event.shiftKey || from.y < RULER_HEIGHT || event.pointerType === "touch", hasMoved: false };
+    drag = {
+      from,
+      last: from,
+      pans: event.shiftKey || from.y < RULER_HEIGHT || event.pointerType === "touch",
+      hasMoved: false,
+    };
     surface.setPointerCapture(event.pointerId);
   };
 
@@ -51,7 +57,10 @@ export function listen(surface, zoom, { hover, click }) {
     hover(null);
     if (drag.pans) zoom.pan((drag.last.x - point.x) / surface.clientWidth);
     selection.hidden = drag.pans;
-    Object.assign(selection.style, { left: `${Math.min(point.x, drag.from.x)}px`, width: `${Math.abs(point.x - drag.from.x)}px` });
+    Object.assign(selection.style, {
+      left: `${Math.min(point.x, drag.from.x)}px`,
+      width: `${Math.abs(point.x - drag.from.x)}px`,
+    });
     drag.last = point;
   };
 

@@ -21,13 +21,16 @@ const SLACK_PIXELS = 3;
 export function targetAt(scene, point) {
   const { layout, incidents } = scene;
   const x = scaleOf(scene);
-  const incident = Math.abs(point.y - MARKER_Y) < 10 && incidents.findLast((row) => Math.abs(x(startOf(row)) - point.x) < 20);
+  const incident =
+    Math.abs(point.y - MARKER_Y) < 10 &&
+    incidents.findLast((row) => Math.abs(x(startOf(row)) - point.x) < 20);
   if (incident) return { incident, link: href("incident", { id: incident.span_id }) };
 
   const find = (slack) => {
     const covers = (from, to) => x(from) - slack <= point.x && point.x <= x(to) + slack;
     const isOnGpu = (job) => job.bar.busy?.some(([from, to]) => covers(job.start + from, job.start + to));
-    const isInLane = (job) => job.top <= point.y && point.y <= job.top + job.height && covers(job.start, job.end);
+    const isInLane = (job) =>
+      job.top <= point.y && point.y <= job.top + job.height && covers(job.start, job.end);
     return layout.jobs.findLast(point.y > layout.gpuTop ? isOnGpu : isInLane);
   };
   const job = point.y < layout.height && (find(0) ?? find(SLACK_PIXELS));
@@ -72,7 +75,12 @@ function ofMoment(time, gauges) {
   const values = (step) => MEASURES.map(({ title, key, format }) => [title, format(step[key])]);
   const inOneLine = (step) => [
     [swatch(deviceColour(step.device)), `GPU ${step.device}`],
-    values(step).map(([, value]) => value ?? "–").join(" · "),
+    values(step)
+      .map(([, value]) => value ?? "–")
+      .join(" · "),
   ];
-  return [h("p.title", h("b", clock(time, "milliseconds"))), facts(readings.length === 1 ? values(readings[0]) : readings.map(inOneLine))];
+  return [
+    h("p.title", h("b", clock(time, "milliseconds"))),
+    facts(readings.length === 1 ? values(readings[0]) : readings.map(inOneLine)),
+  ];
 }

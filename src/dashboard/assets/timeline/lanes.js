@@ -18,7 +18,7 @@ import { ticks } from "./ticks.js";
  */
 
 const MIN_BAR_PIXELS = 2;
-/** Narrower jobs get no rounded corners or outline, which are what takes time. */
+/** Narrower jobs get no rounded corners, outline or detail, which are what takes time. */
 const PLAIN_BELOW_PIXELS = 12;
 /** How strong a stretch is drawn that was hardly used. */
 const FAINTEST = 0.5;
@@ -26,7 +26,10 @@ const ARROW_PITCH = 16;
 export const MARKER_Y = (RULER_HEIGHT + HEAD_HEIGHT) / 2;
 
 /** @param {Pick<Scene, "range" | "width">} scene @returns {(ms: number) => number} */
-export const scaleOf = ({ range, width }) => (ms) => ((ms - range.since) / (range.until - range.since)) * width;
+export const scaleOf =
+  ({ range, width }) =>
+  (ms) =>
+    ((ms - range.since) / (range.until - range.since)) * width;
 
 /** @param {HTMLCanvasElement} canvas @param {Scene} scene */
 export function drawLanes(canvas, scene) {
@@ -65,7 +68,8 @@ function drawGrid(pen, { layout, range, width }, x) {
   }
   pen.textAlign = "left";
   pen.fillStyle = theme("line");
-  for (const top of [RULER_HEIGHT, ...layout.lanes.slice(1).map((lane) => lane.top), layout.gpuTop]) pen.fillRect(0, top, width, 1);
+  for (const top of [RULER_HEIGHT, ...layout.lanes.slice(1).map((lane) => lane.top), layout.gpuTop])
+    pen.fillRect(0, top, width, 1);
 }
 
 /** @param {CanvasRenderingContext2D} pen @param {Placed} job */
@@ -99,15 +103,20 @@ function drawJob(pen, job, x) {
   const nameHeight = height >= 20 && width > 44 ? 14 : 0;
   const blockedHeight = height > 20 ? 5 : 3;
   pen.fillStyle = lane.colour;
-  drawStretches(pen, bar.busy, start, x, top + nameHeight, height - nameHeight - blockedHeight);
+  const { busy, blocked } = detailOf(job, x);
+  drawStretches(pen, busy, start, x, top + nameHeight, height - nameHeight - blockedHeight);
   pen.fillStyle = theme("blocked");
-  drawStretches(pen, bar.blocked, start, x, top + height - blockedHeight, blockedHeight);
+  drawStretches(pen, blocked, start, x, top + height - blockedHeight, blockedHeight);
   pen.globalAlpha = 1;
   if (hasFailed && !isPlain) outline(pen, job, x, theme("bad"), 1.5);
   if (nameHeight) {
     const from = Math.max(left, 0) + 5;
     pen.fillStyle = theme("text");
-    pen.fillText(fitted(pen, printable(functionName(bar.name)), left + width - from - 3), from, top + nameHeight / 2 + 1);
+    pen.fillText(
+      fitted(pen, printable(functionName(bar.name)), left + width - from - 3),
+      from,
+      top + nameHeight / 2 + 1,
+    );
   }
 }
 
@@ -117,15 +126,14 @@ function working({ running, queued, busy, duration_ms }) {
   return [queued ? duration_ms : 0, duration_ms];
 }
 
-/** Those that fall on the same pixels are drawn as one, the stronger the more of it was used. */
+/** The stretches to draw: one of each kind, for a job that is too narrow to show more. @param {Placed} job */
+function detailOf(job, x) {
+  return x(job.end) - x(job.start) < PLAIN_BELOW_PIXELS ? job.coarse : job.bar;
+}
+
+/** Each is the stronger the more of it was used. */
 function drawStretches(pen, stretches = [], start, x, top, height) {
-  for (let place = 0; place < stretches.length; ) {
-    let [from, to, amount] = stretches[place++];
-    for (; place < stretches.length && x(start + stretches[place][0]) - x(start + from) < MIN_BAR_PIXELS; place++) {
-      if (x(start + from) < 0) break;
-      to = stretches[place][1];
-      amount += stretches[place][2];
-    }
+  for (const [from, to, amount] of stretches) {
     pen.globalAlpha = FAINTEST + (1 - FAINTEST) * Math.min(1, amount / (to - from) || 0);
     pen.fillRect(x(start + from), top, Math.max(x(start + to) - x(start + from), 1), height);
   }
@@ -150,9 +158,9 @@ function drawGpuLane(pen, { layout, width }, x) {
   const all = new Float32Array(columns);
   const shares = layout.lanes.map((lane) => {
     const own = new Float32Array(columns);
-    for (const { bar, start } of lane.jobs) {
-      for (const [from, to, amount] of bar.busy ?? []) {
-        const [left, right] = [x(start + from), x(start + to)];
+    for (const job of lane.jobs) {
+      for (const [from, to, amount] of detailOf(job, x).busy ?? []) {
+        const [left, right] = [x(job.start + from), x(job.start + to)];
         for (let column = Math.max(0, Math.floor(left)); column < Math.min(columns, right); column++) {
           const used = (Math.min(right, column + 1) - Math.max(left, column)) * (amount / (to - from) || 0);
           own[column] += used;
@@ -191,14 +199,20 @@ export function drawIncidentLine(pen, left, top, bottom, scale = 1) {
 function drawIncident(pen, incident, layout, x) {
   const left = x(startOf(incident));
   drawIncidentLine(pen, left, MARKER_Y, layout.height);
-  const label = incident.name.includes("memory") ? "OOM" : incident.name.includes("fault") ? "fault" : "crash";
+  const label = incident.name.includes("memory")
+    ? "OOM"
+    : incident.name.includes("fault")
+      ? "fault"
+      : "crash";
   pen.fillStyle = theme("bad");
   pen.beginPath();
   pen.roundRect(left - 19, MARKER_Y - 8, 38, 16, 8);
   pen.fill();
   Object.assign(pen, { fillStyle: theme("surface"), font: font(10, 700), textAlign: "center" });
   pen.fillText(label, left, MARKER_Y + 0.5);
-  const [victim, culprit] = [incident.trace_id, incident.attributes["gpu.oom.culprit_trace_id"]].map((trace) => layout.byTrace.get(trace));
+  const [victim, culprit] = [incident.trace_id, incident.attributes["gpu.oom.culprit_trace_id"]].map(
+    (trace) => layout.byTrace.get(trace),
+  );
   if (victim && culprit) drawArrow(pen, left, culprit, victim, theme("bad"));
 }
 
@@ -207,14 +221,17 @@ function drawWait(pen, wait, { layout, range }, x, taken) {
   const [victim, blocker] = [wait.victim, wait.blocker].map((party) => layout.byTrace.get(party.trace_id));
   if (!victim || !blocker) return;
   const stretches = (wait.kind === "queue" ? [victim.bar.queued] : victim.bar.blocked) ?? [];
-  const shared = stretches.filter(Boolean).map(([from, to]) => [
-    Math.max(victim.start + from, blocker.start, range.since),
-    Math.min(victim.start + to, blocker.end, range.until),
-  ]);
+  const shared = stretches
+    .filter(Boolean)
+    .map(([from, to]) => [
+      Math.max(victim.start + from, blocker.start, range.since),
+      Math.min(victim.start + to, blocker.end, range.until),
+    ]);
   const [from, to] = shared.sort((a, b) => b[1] - b[0] - (a[1] - a[0]))[0] ?? [];
   if (!(to > from)) return;
   const places = [0, 1, -1, 2, -2].map((step) => x((from + to) / 2) + step * ARROW_PITCH);
-  const isFree = (place) => x(from) <= place && place <= x(to) && taken.every((other) => Math.abs(other - place) >= ARROW_PITCH - 2);
+  const isFree = (place) =>
+    x(from) <= place && place <= x(to) && taken.every((other) => Math.abs(other - place) >= ARROW_PITCH - 2);
   taken.push(places.find(isFree) ?? places[0]);
   drawArrow(pen, taken.at(-1), blocker, victim, theme("text"));
 }

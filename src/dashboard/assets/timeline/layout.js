@@ -5,7 +5,7 @@ import { counted, startOf, userName } from "../format.js";
 
 /**
  * @typedef {import("../types.js").Bar} Bar
- * @typedef {{bar: Bar, start: number, end: number, top: number, height: number, lane: Lane}} Placed
+ * @typedef {{bar: Bar, coarse: Pick<Bar, "busy" | "blocked">, start: number, end: number, top: number, height: number, lane: Lane}} Placed
  * @typedef {{title: string, colour: string, top: number, height: number, jobs: Placed[]}} Lane
  * @typedef {{lanes: Lane[], jobs: Placed[], byTrace: Map<string, Placed>, gpuTop: number, height: number}} Layout
  */
@@ -23,29 +23,48 @@ const MAX_ROWS = 8;
 /** @param {import("../types.js").Stretch[]} [stretches] */
 export const total = (stretches = []) => stretches.reduce((sum, stretch) => sum + stretch[2], 0);
 
+const asOne = (stretches) => stretches && [[stretches[0][0], stretches.at(-1)[1], total(stretches)]];
+
 /** @param {Bar[]} bars The oldest first. @returns {Layout} */
 export function layOut(bars) {
   const users = usersWithLanes(bars);
   const colours = userColours(users.own);
-  const lanes = new Map(users.own.map((user) => [user, { title: userName(user), colour: colours.get(user), jobs: [] }]));
+  const lanes = new Map(
+    users.own.map((user) => [user, { title: userName(user), colour: colours.get(user), jobs: [] }]),
+  );
   const rest = { title: counted(users.others, "other user"), colour: theme("series-rest"), jobs: [] };
   const jobs = bars.map((bar) => {
     const lane = lanes.get(bar.user ?? "") ?? rest;
-    const job = { bar, lane, start: startOf(bar), end: startOf(bar) + bar.duration_ms };
+    const job = {
+      bar,
+      lane,
+      coarse: { busy: asOne(bar.busy), blocked: asOne(bar.blocked) },
+      start: startOf(bar),
+      end: startOf(bar) + bar.duration_ms,
+    };
     lane.jobs.push(job);
     return job;
   });
   const all = users.others ? [...lanes.values(), rest] : [...lanes.values()];
   const bottom = all.reduce((top, lane) => top + stack(lane, top), HEAD_HEIGHT);
   const gpuTop = all.length ? bottom : HEAD_HEIGHT + EMPTY_HEIGHT;
-  return { lanes: all, jobs, byTrace: new Map(jobs.map((job) => [job.bar.trace_id, job])), gpuTop, height: gpuTop + GPU_HEIGHT };
+  return {
+    lanes: all,
+    jobs,
+    byTrace: new Map(jobs.map((job) => [job.bar.trace_id, job])),
+    gpuTop,
+    height: gpuTop + GPU_HEIGHT,
+  };
 }
 
 /** Those who used the GPU most or waited longest, in an order that does not change as time moves. */
 function usersWithLanes(bars) {
   const weights = new Map();
   for (const { user, busy, blocked, duration_ms } of bars) {
-    weights.set(user ?? "", (weights.get(user ?? "") ?? 0) + total(busy) + total(blocked) + duration_ms / 1000);
+    weights.set(
+      user ?? "",
+      (weights.get(user ?? "") ?? 0) + total(busy) + total(blocked) + duration_ms / 1000,
+    );
   }
   const own = [...weights.keys()].sort((a, b) => weights.get(b) - weights.get(a)).slice(0, SERIES_COLOURS);
   return { own: own.sort(), others: weights.size - own.length };
@@ -62,6 +81,8 @@ function stack(lane, top) {
   });
   const pitch = [34, 26, 18][ends.length - 1] ?? 13;
   Object.assign(lane, { top, height: Math.max(MIN_LANE_HEIGHT, ends.length * pitch - 2 + 2 * PADDING) });
-  lane.jobs.forEach((job, place) => Object.assign(job, { top: top + PADDING + rows[place] * pitch, height: pitch - 2 }));
+  lane.jobs.forEach((job, place) =>
+    Object.assign(job, { top: top + PADDING + rows[place] * pitch, height: pitch - 2 }),
+  );
   return lane.height;
 }

@@ -32,30 +32,59 @@ export function headlines(layout, { waits, incidents }) {
       "a.headline",
       { href: href("request", { trace: victim.trace_id }) },
       h("span", who(blocker), " held up ", who(victim)),
-      h("small", `${functionName(victim.name)} waited ${duration(ms)} ${kind === "queue" ? "in the queue" : "on the GPU"} behind ${functionName(blocker.name)}`),
+      h(
+        "small",
+        `${functionName(victim.name)} waited ${duration(ms)} ${kind === "queue" ? "in the queue" : "on the GPU"} behind ${functionName(blocker.name)}`,
+      ),
     );
   const ofIncident = ({ name, span_id, trace_id, attributes }) => {
     const culprit = attributes["gpu.oom.culprit_trace_id"];
     const isBetweenTwo = culprit !== trace_id && layout.byTrace.has(culprit) && layout.byTrace.has(trace_id);
     const asked = size(attributes["gpu.oom.requested_bytes"]);
-    const notes = [incidents.length > 1 && `Latest of ${incidents.length} incidents`, asked && `${asked} refused`, words(attributes["gpu.oom.cause"])];
+    const notes = [
+      incidents.length > 1 && `Latest of ${incidents.length} incidents`,
+      asked && `${asked} refused`,
+      words(attributes["gpu.oom.cause"]),
+    ];
     return h(
       "a.headline.bad",
       { href: href("incident", { id: span_id }) },
-      h("span", isBetweenTwo ? [who({ trace_id: culprit }), " left no memory for ", who({ trace_id })] : h("b", heading(name))),
+      h(
+        "span",
+        isBetweenTwo
+          ? [who({ trace_id: culprit }), " left no memory for ", who({ trace_id })]
+          : h("b", heading(name)),
+      ),
       h("small", notes.filter(Boolean).join(" · ") || attributes["gpuspan.incident.explanation"]),
     );
   };
-  const found = [...incidents.slice(0, 1).map(ofIncident), ...worstWaits(waits).map(ofWait)].slice(0, HEADLINES);
-  return found.length ? found : h("div.headline", h("span", "No request was seen to hold up another"), h("small", "The longest waits and the latest incident of this period appear here"));
+  const found = [...incidents.slice(0, 1).map(ofIncident), ...worstWaits(waits).map(ofWait)].slice(
+    0,
+    HEADLINES,
+  );
+  return found.length
+    ? found
+    : h(
+        "div.headline",
+        h("span", "No request was seen to hold up another"),
+        h("small", "The longest waits and the latest incident of this period appear here"),
+      );
 }
 
 /** @param {Layout} layout */
 export function laneLabels({ lanes, jobs, gpuTop }) {
-  const label = (top, height, title, note) => h("div.label", { style: { top: `${top}px`, height: `${height}px` } }, title, h("small", note));
-  const ofLane = (lane) => label(lane.top, lane.height, h("b", { title: lane.title }, swatch(lane.colour), lane.title), [counted(lane.jobs.length, "request"), gpuTime(lane.jobs)]);
+  const label = (top, height, title, note) =>
+    h("div.label", { style: { top: `${top}px`, height: `${height}px` } }, title, h("small", note));
+  const ofLane = (lane) =>
+    label(lane.top, lane.height, h("b", { title: lane.title }, swatch(lane.colour), lane.title), [
+      counted(lane.jobs.length, "request"),
+      gpuTime(lane.jobs),
+    ]);
   const hasKernels = jobs.some((job) => job.bar.busy);
-  return [lanes.map(ofLane), label(gpuTop, GPU_HEIGHT, h("b", "GPU"), hasKernels ? "whose kernels ran" : "no kernels recorded")];
+  return [
+    lanes.map(ofLane),
+    label(gpuTop, GPU_HEIGHT, h("b", "GPU"), hasKernels ? "whose kernels ran" : "no kernels recorded"),
+  ];
 }
 
 function gpuTime(jobs) {

@@ -26,11 +26,22 @@ export function timeline(root, query, signal) {
   const zoom = openingZoom(query);
   const controls = toolbar(zoom);
   const charts = MEASURES.map((measure) => new Chart(measure));
-  const [summary, labels, note, blank] = [h("div.headlines"), h("div.labels"), h("p.notice", { hidden: true }), h("div.blank")];
+  const [summary, labels, note, blank] = [
+    h("div.headlines"),
+    h("div.labels"),
+    h("p.notice", { hidden: true }),
+    h("div.blank"),
+  ];
   const canvas = h("canvas", { role: "img", ariaLabel: "Requests by user, and whose kernels ran" });
   const [crosshair, tooltip] = [h("div.crosshair", { hidden: true }), h("div.tooltip", { hidden: true })];
   const surface = h("div.surface", { tabIndex: 0 }, crosshair, tooltip);
-  const plot = h("div.plot", h("div.lanes", labels, canvas), charts.map((chart) => chart.element), surface, blank);
+  const plot = h(
+    "div.plot",
+    h("div.lanes", labels, canvas),
+    charts.map((chart) => chart.element),
+    surface,
+    blank,
+  );
   fill(root, controls.element, summary, note, h("section.card.flush", plot, legend()));
 
   /** @type {import("../types.js").Timeline} */
@@ -46,7 +57,9 @@ export function timeline(root, query, signal) {
     scene = { layout, incidents: data.incidents, range: zoom.range, width: surface.clientWidth };
     const target = pointer ? targetAt(scene, pointer) : {};
     scene.focus = target.job?.bar.trace_id ?? query.get("focus");
-    const own = data.waits.filter(({ victim, blocker }) => [victim.trace_id, blocker.trace_id].includes(scene.focus));
+    const own = data.waits.filter(({ victim, blocker }) =>
+      [victim.trace_id, blocker.trace_id].includes(scene.focus),
+    );
     scene.waits = own.length ? own : worstWaits(data.waits);
     drawLanes(canvas, scene);
     for (const chart of charts) chart.draw(scene);
@@ -71,14 +84,22 @@ export function timeline(root, query, signal) {
     ]);
     const inView = (bar) => startOf(bar) < until && startOf(bar) + bar.duration_ms > since;
     const bars = [...stored.bars, ...notYetStored(openJobs, live?.jobs ?? [], stored.bars).filter(inView)];
-    return { ...stored, bars: bars.sort((a, b) => a.start_unix_ns - b.start_unix_ns), unlisted: live ? live.open_jobs - live.jobs.length : 0 };
+    return {
+      ...stored,
+      bars: bars.sort((a, b) => a.start_unix_ns - b.start_unix_ns),
+      unlisted: live ? live.open_jobs - live.jobs.length : 0,
+    };
   }
 
   function show(answer) {
     data = answer;
     layout = layOut(data.bars);
     fill(labels, laneLabels(layout));
-    const news = JSON.stringify([data.waits, data.incidents, layout.lanes.map((lane) => [lane.title, lane.colour])]);
+    const news = JSON.stringify([
+      data.waits,
+      data.incidents,
+      layout.lanes.map((lane) => [lane.title, lane.colour]),
+    ]);
     if (news !== shownHeadlines) fill(summary, headlines(layout, data));
     shownHeadlines = news;
     fill(blank, !data.bars.length && nothingInView());
@@ -102,7 +123,9 @@ export function timeline(root, query, signal) {
     settling = setTimeout(() => {
       if (signal.aborted) return;
       const { since, until } = zoom.range;
-      const period = zoom.isFollowing ? { last: Math.round(zoom.span) } : { since: Math.floor(since), until: Math.ceil(until) };
+      const period = zoom.isFollowing
+        ? { last: Math.round(zoom.span) }
+        : { since: Math.floor(since), until: Math.ceil(until) };
       remember("timeline", { ...period, focus: query.get("focus") });
       reload();
     }, SETTLE_MS);
@@ -154,12 +177,15 @@ function notYetStored(seen, open, stored) {
 
 function omissions({ bars, is_cut, unlisted }) {
   const notes = [
-    is_cut && `This period has more requests than are drawn. These are the latest ${count(bars.length)}, from ${moment(startOf(bars[0]))}. Zoom in to see the others.`,
+    is_cut &&
+      `This period has more requests than are drawn. These are the latest ${count(bars.length)}, from ${moment(startOf(bars[0]))}. Zoom in to see the others.`,
     unlisted > 0 && `${count(unlisted)} more are in flight, and are drawn when they end.`,
   ];
   return notes.filter(Boolean).join(" ");
 }
 
 function nothingInView() {
-  return status.latest ? empty("No requests in this period", "Zoom out, or choose “Latest requests” above.") : noRequestsYet();
+  return status.latest
+    ? empty("No requests in this period", "Zoom out, or choose “Latest requests” above.")
+    : noRequestsYet();
 }

@@ -18,7 +18,8 @@ const KINDS = {
 
 /** @type {import("../types.js").View} */
 export function incident(root, query, signal) {
-  const absent = () => h("section.card", empty("This incident is not in the history", "Old ones make room for new ones."));
+  const absent = () =>
+    h("section.card", empty("This incident is not in the history", "Old ones make room for new ones."));
   watch({
     load: () => get("incident", { id: query.get("id") }),
     show: (found) => fill(root, found ? describe(found, signal) : absent()),
@@ -37,27 +38,37 @@ function describe(found, signal) {
     attributes["gpu.device.index"] != null && `GPU ${attributes["gpu.device.index"]}`,
     attributes["gpu.xid"] != null && `Xid ${attributes["gpu.xid"]}`,
     attributes["process.exit.code"] != null && `exit status ${attributes["process.exit.code"]}`,
-    attributes["gpuspan.incident.sources"] && `seen by: ${words(attributes["gpuspan.incident.sources"].join(", "))}`,
+    attributes["gpuspan.incident.sources"] &&
+      `seen by: ${words(attributes["gpuspan.incident.sources"].join(", "))}`,
   ];
   const hasCurve = curve?.series.length > 0 && curve.ms_before.length > 0;
-  const noCurve = empty("The memory before it is unknown", "That needs a GPU with NVIDIA's driver, and for each request's share an app started by `gpuspan run` or `gpuspan exec`.");
+  const noCurve = empty(
+    "The memory before it is unknown",
+    "That needs a GPU with NVIDIA's driver, and for each request's share an app started by `gpuspan run` or `gpuspan exec`.",
+  );
   return [
     h(
       "div.toolbar",
       h("h1", heading(found.name)),
       incidentBadges(attributes),
       h("span.spacer"),
-      h("a.button", { href: timelineAround(startOf(found) - 5000, 8000, found.trace_id) }, "Show on the timeline"),
+      h(
+        "a.button",
+        { href: timelineAround(startOf(found) - 5000, 8000, found.trace_id) },
+        "Show on the timeline",
+      ),
     ),
     h("p.byline", byline.filter(Boolean).join(" · ")),
     h("p.callout", attributes["gpuspan.incident.explanation"]),
-    (hasCurve || attributes["error.type"] === "gpu_out_of_memory") && card("Memory by holder, up to the failure", hasCurve ? memoryCurve(found, signal) : noCurve),
+    (hasCurve || attributes["error.type"] === "gpu_out_of_memory") &&
+      card("Memory by holder, up to the failure", hasCurve ? memoryCurve(found, signal) : noCurve),
     h("div.columns", holders(found), h("div.view", victims(found), culprits(found))),
   ];
 }
 
 function holderName(holder) {
-  if (holder.trace_id) return h("a", { href: href("request", { trace: holder.trace_id, span: holder.span_id }) }, holder.label);
+  if (holder.trace_id)
+    return h("a", { href: href("request", { trace: holder.trace_id, span: holder.span_id }) }, holder.label);
   return holder.label;
 }
 
@@ -66,7 +77,16 @@ function holders({ holders, curve }) {
   const colourOf = holderColours(curve);
   const most = Math.max(...holders.map((holder) => holder.bytes));
   const columns = [
-    { title: "Holder", kind: "name", cell: (holder) => [swatch(colourOf(holder)), holderName(holder), " ", h("span.hint", KINDS[holder.kind])] },
+    {
+      title: "Holder",
+      kind: "name",
+      cell: (holder) => [
+        swatch(colourOf(holder)),
+        holderName(holder),
+        " ",
+        h("span.hint", KINDS[holder.kind]),
+      ],
+    },
     { title: "Held", cell: (holder) => [size(holder.bytes), meter(holder.bytes / most, colourOf(holder))] },
   ];
   return card("Who held the memory", table(columns, holders));
@@ -78,7 +98,11 @@ function victims({ victims = [], attributes }) {
     { title: "Request", kind: "name", cell: requestLink },
     { title: "Input", kind: "text", cell: (victim) => victim.input },
   ];
-  return card("Victims", victims.length ? table(columns, victims) : h("p.hint", "No request was hit."), unlisted > 0 && h("p.hint", `And ${count(unlisted)} more.`));
+  return card(
+    "Victims",
+    victims.length ? table(columns, victims) : h("p.hint", "No request was hit."),
+    unlisted > 0 && h("p.hint", `And ${count(unlisted)} more.`),
+  );
 }
 
 function culprits({ culprits }) {

@@ -27,10 +27,22 @@ export function incidents(root, query, signal) {
   });
   const list = h("div.view");
   fill(root, h("div.toolbar", h("h1", "Incidents"), h("span.spacer"), period.element), list);
-  const none = () => h("section.card", empty("No incidents", "Each out-of-memory error, GPU fault and crash appears here, with who caused it."));
+  const none = () =>
+    h(
+      "section.card",
+      empty(
+        "No incidents",
+        "Each out-of-memory error, GPU fault and crash appears here, with who caused it.",
+      ),
+    );
   const reload = watch({
     load: () => get("incidents", period.range()),
-    show: ({ rows, has_more }) => fill(list, rows.length ? rows.map(entry) : none(), has_more && h("p.hint", `These are the latest ${rows.length}. The timeline has the earlier ones.`)),
+    show: ({ rows, has_more }) =>
+      fill(
+        list,
+        rows.length ? rows.map(entry) : none(),
+        has_more && h("p.hint", `These are the latest ${rows.length}. The timeline has the earlier ones.`),
+      ),
     fail: (error) => showFailure(list, error),
     pause: () => whileLive(2000),
     signal,
@@ -43,7 +55,13 @@ function entry(row) {
   return h(
     "a.card.entry",
     { href: href("incident", { id: row.span_id }) },
-    h("div.toolbar", h("b", heading(row.name)), incidentBadges(attributes), h("span.spacer"), h("span.hint", note)),
+    h(
+      "div.toolbar",
+      h("b", heading(row.name)),
+      incidentBadges(attributes),
+      h("span.spacer"),
+      h("span.hint", note),
+    ),
     h("p", attributes["gpuspan.incident.explanation"]),
   );
 }

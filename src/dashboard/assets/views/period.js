@@ -5,7 +5,12 @@ import { select } from "../parts.js";
 import { rangeIn } from "../route.js";
 import { now, status } from "../status.js";
 
-const RECENT = [["900000", "Last 15 minutes"], ["3600000", "Last hour"], ["86400000", "Last 24 hours"], ["604800000", "Last 7 days"]];
+const RECENT = [
+  ["900000", "Last 15 minutes"],
+  ["3600000", "Last hour"],
+  ["86400000", "Last 24 hours"],
+  ["604800000", "Last 7 days"],
+];
 
 /** @param {URLSearchParams} query @param {() => void} onChange */
 export function periodPicker(query, onChange) {

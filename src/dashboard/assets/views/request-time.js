@@ -14,44 +14,84 @@ const PARTS = [
   ["blocked", "Blocked by others", "var(--blocked)"],
   ["host", "Host", "var(--host)"],
 ];
-const NEEDS_KERNELS = "That needs a request that uses the GPU, in an app started by `gpuspan run` or `gpuspan exec` with `--timing kernels`.";
+const NEEDS_KERNELS =
+  "That needs a request that uses the GPU, in an app started by `gpuspan run` or `gpuspan exec` with `--timing kernels`.";
 
-const isKernel = (span) => span.attributes["gpu.kernel.time_ms"] != null;
-const isBusy = (span) => span.name === "gpu busy" && !span.attributes["gpuspan.stage"];
+const isStage = (span) => span.attributes["gpuspan.stage"];
+const isKernel = (span) => span.attributes["gpu.kernel.time_ms"] != null && !isStage(span);
+const isDevice = (span) => span.attributes["gpu.device.index"] != null;
+const isBusy = (span) => span.name === "gpu busy" && !isStage(span);
 /** A busy period has gaps, and is the paler the longer they are. */
-const strength = (span) => (isBusy(span) ? 0.5 + 0.5 * (span.attributes["gpu.busy_ms"] / span.duration_ms || 0) : 1);
+const strength = (span) =>
+  isBusy(span) ? 0.5 + 0.5 * (span.attributes["gpu.busy_ms"] / span.duration_ms || 0) : 1;
 /** @returns {(Span & {depth: number})[]} */
 const flatten = (spans = [], depth = 0) =>
-  spans.toSorted((a, b) => a.offset_ms - b.offset_ms).flatMap((span) => [{ ...span, depth }, ...flatten(span.children, depth + 1)]);
+  spans
+    .toSorted((a, b) => a.offset_ms - b.offset_ms)
+    .flatMap((span) => [{ ...span, depth }, ...flatten(span.children, depth + 1)]);
 
 /** @param {Job} job */
 export function breakdown({ attributes, duration_ms }) {
-  const parts = PARTS.map(([key, name, colour]) => ({ name, colour, ms: attributes[`gpuspan.time.${key}_ms`] })).filter(({ ms }) => ms != null);
+  const parts = PARTS.map(([key, name, colour]) => ({
+    name,
+    colour,
+    ms: attributes[`gpuspan.time.${key}_ms`],
+  })).filter(({ ms }) => ms != null);
   if (!parts.length) return card("Where its time went", empty("Its time cannot be split", NEEDS_KERNELS));
-  const segment = ({ name, colour, ms }) => ms > 0 && h("i", { title: name, style: { flexGrow: ms / duration_ms, background: colour } });
-  const entry = ({ name, colour, ms }) => h("span", swatch(colour), name, " ", h("b", duration(ms)), " ", h("span.hint", percent(ms / duration_ms)));
+  const segment = ({ name, colour, ms }) =>
+    ms > 0 && h("i", { title: name, style: { flexGrow: ms / duration_ms, background: colour } });
+  const entry = ({ name, colour, ms }) =>
+    h(
+      "span",
+      swatch(colour),
+      name,
+      " ",
+      h("b", duration(ms)),
+      " ",
+      h("span.hint", percent(ms / duration_ms)),
+    );
   return card("Where its time went", h("div.stack", parts.map(segment)), h("div.entries", parts.map(entry)));
 }
 
 /** @param {Job} job */
 export function waterfall(job) {
   const spans = flatten(job.children);
-  const steps = spans.filter((span) => !isKernel(span) && !isBusy(span));
+  const steps = spans.filter((span) => !isKernel(span) && !isBusy(span) && !isDevice(span));
   const busy = spans.filter(isBusy);
   if (!steps.length && !busy.length) return null;
   const from = Math.min(0, ...steps.map((span) => span.offset_ms));
   const share = (ms) => `${(100 * ms) / (job.duration_ms - from)}%`;
-  const piece = (colour) => (span) => h("i", { style: { left: share(span.offset_ms - from), width: share(span.duration_ms), background: colour, opacity: strength(span) } });
+  const piece = (colour) => (span) =>
+    h("i", {
+      style: {
+        left: share(span.offset_ms - from),
+        width: share(span.duration_ms),
+        background: colour,
+        opacity: strength(span),
+      },
+    });
   const row = (name, depth, pieces, ms, note) => [
     h("span.step", { style: { paddingLeft: `${depth * 14}px` } }, name, note && h("span.hint", ` ${note}`)),
     h("span.track", pieces),
     h("span.time", duration(ms)),
   ];
   const ofStep = (span) => {
-    const { "gpuspan.stage": isStage, "gpuspan.step.count": times, "gpuspan.step.time_ms": inside, "gpu.time_ms": gpu } = span.attributes;
-    const colour = isStage ? "var(--series-1)" : ({ queue: "var(--queued)", upload: "var(--series-3)" }[span.name] ?? "var(--host)");
-    const notes = [times > 1 && `× ${count(times)}`, gpu != null && `GPU ${duration(gpu)}`];
-    return row(span.name, span.depth, piece(colour)(span), inside ?? span.duration_ms, notes.filter(Boolean).join(" · "));
+    const {
+      "gpuspan.step.count": times,
+      "gpuspan.step.time_ms": inside,
+      "gpu.kernel.time_ms": gpu,
+    } = span.attributes;
+    const colour = isStage(span)
+      ? "var(--series-1)"
+      : ({ queue: "var(--queued)", upload: "var(--series-3)" }[span.name] ?? "var(--host)");
+    const notes = [times > 1 && `× ${count(times)}`, gpu != null && `kernels ${duration(gpu)}`];
+    return row(
+      span.name,
+      span.depth,
+      piece(colour)(span),
+      inside ?? span.duration_ms,
+      notes.filter(Boolean).join(" · "),
+    );
   };
   const busyMs = busy.reduce((sum, span) => sum + span.attributes["gpu.busy_ms"], 0);
   const kernels = busy.length > 0 && row("its kernels", 0, busy.map(piece("var(--series-0)")), busyMs);
@@ -62,11 +102,22 @@ export function waterfall(job) {
 export function topKernels(job) {
   const time = (span) => span.attributes["gpu.kernel.time_ms"];
   const isRest = (span) => Number(span.name === "other kernels");
-  const kernels = flatten(job.children).filter(isKernel).sort((a, b) => isRest(a) - isRest(b) || time(b) - time(a));
+  const kernels = flatten(job.children)
+    .filter(isKernel)
+    .sort((a, b) => isRest(a) - isRest(b) || time(b) - time(a));
   if (!kernels.length) return card("Top kernels", empty("No kernels were recorded", NEEDS_KERNELS));
   const most = Math.max(...kernels.map(time));
   const columns = [
-    { title: "Kernel", kind: "name", cell: (span) => h("span.mono", { title: span.attributes["gpu.kernel.name"] ?? "" }, span.name.replace(/^kernel /, "")) },
+    {
+      title: "Kernel",
+      kind: "name",
+      cell: (span) =>
+        h(
+          "span.mono",
+          { title: span.attributes["gpu.kernel.name"] ?? "" },
+          span.name.replace(/^kernel /, ""),
+        ),
+    },
     { title: "Runs", cell: (span) => count(span.attributes["gpu.kernel.count"]) },
     { title: "Time", cell: (span) => [duration(time(span)), meter(time(span) / most)] },
   ];

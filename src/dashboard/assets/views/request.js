@@ -2,7 +2,22 @@
 
 import { get, watch } from "../api.js";
 import { fill, h } from "../dom.js";
-import { blockedMs, cost, count, counted, duration, energy, functionName, moment, percent, size, startOf, userName, watts, words } from "../format.js";
+import {
+  blockedMs,
+  cost,
+  count,
+  counted,
+  duration,
+  energy,
+  functionName,
+  moment,
+  percent,
+  size,
+  startOf,
+  userName,
+  watts,
+  words,
+} from "../format.js";
 import { card, empty, facts, outcomeBadge, requestLink, showFailure, table, tiles } from "../parts.js";
 import { href, timelineAround } from "../route.js";
 import { status, whileLive } from "../status.js";
@@ -30,7 +45,10 @@ export function request(root, query, signal) {
       if (isFound) return fill(root, describe(chosen(jobs, query), jobs));
       const absent = isOpen
         ? empty("This request is still running", "Its figures appear here when it ends.")
-        : empty("This request is not in the history", "If it has only just ended, it appears here in a moment. Old ones make room for new ones.");
+        : empty(
+            "This request is not in the history",
+            "If it has only just ended, it appears here in a moment. Old ones make room for new ones.",
+          );
       fill(root, h("section.card", absent));
     },
     fail: (error) => showFailure(root, error),
@@ -42,7 +60,10 @@ export function request(root, query, signal) {
 /** A caller's trace may hold several jobs. @param {Job[]} jobs */
 function chosen(jobs, query) {
   const distance = (job) => Math.abs(startOf(job) - query.get("at"));
-  return jobs.find((job) => job.span_id === query.get("span")) ?? jobs.toSorted((a, b) => distance(a) - distance(b))[0];
+  return (
+    jobs.find((job) => job.span_id === query.get("span")) ??
+    jobs.toSorted((a, b) => distance(a) - distance(b))[0]
+  );
 }
 
 /** @param {Job} job @param {Job[]} ofTrace */
@@ -59,18 +80,46 @@ function describe(job, ofTrace) {
       outcomeBadge(attributes["gpuspan.outcome"]),
       attributes["error.type"] && h("span.failed", attributes["error.type"]),
       h("span.spacer"),
-      h("a.button", { href: timelineAround(startOf(job), job.duration_ms, trace_id) }, "Show on the timeline"),
-      h("a.button", { href: traceUrl, target: "_blank", rel: "noreferrer", title: "In the back end that --trace-url names" }, "Open the trace ↗"),
+      h(
+        "a.button",
+        { href: timelineAround(startOf(job), job.duration_ms, trace_id) },
+        "Show on the timeline",
+      ),
+      h(
+        "a.button",
+        {
+          href: traceUrl,
+          target: "_blank",
+          rel: "noreferrer",
+          title: "In the back end that --trace-url names",
+        },
+        "Open the trace ↗",
+      ),
     ),
     h("p.byline", `${userName(job.user)} · ${moment(startOf(job))} · trace `, h("span.mono", trace_id)),
-    incident && h("p.callout", attributes["gpuspan.incident.explanation"], " ", h("a", { href: href("incident", { id: incident }) }, "Open the incident")),
-    attributes["gpuspan.incomplete"] && h("p.notice", "Records were lost or its end was not seen, so these figures may be too low."),
+    incident &&
+      h(
+        "p.callout",
+        attributes["gpuspan.incident.explanation"],
+        " ",
+        h("a", { href: href("incident", { id: incident }) }, "Open the incident"),
+      ),
+    attributes["gpuspan.incomplete"] &&
+      h("p.notice", "Records were lost or its end was not seen, so these figures may be too low."),
     figures(job),
     breakdown(job),
     waterfall(job),
-    h("div.columns", h("div.view", topKernels(job)), h("div.view", blockers(job), memory(attributes), device(attributes))),
+    h(
+      "div.columns",
+      h("div.view", topKernels(job)),
+      h("div.view", blockers(job), memory(attributes), device(attributes)),
+    ),
     others.length > 0 && card("Other requests in this trace", h("div.entries", others.map(requestLink))),
-    h("details.card", h("summary", "All attributes"), facts(Object.entries(attributes).map(([key, given]) => [key, value(given)]))),
+    h(
+      "details.card",
+      h("summary", "All attributes"),
+      facts(Object.entries(attributes).map(([key, given]) => [key, value(given)])),
+    ),
   ];
 }
 
@@ -78,8 +127,16 @@ function figures({ attributes, duration_ms }) {
   const kernels = attributes["gpu.kernel.count"];
   const caused = duration(attributes["gpu.wait.caused_ms"]);
   return tiles([
-    ["Duration", duration(duration_ms), attributes["gradio.queue_ms"] != null && `${duration(attributes["gradio.queue_ms"])} of it queued`],
-    ["GPU time", duration(attributes["gpu.time_ms"]), METHODS[attributes["gpu.time.method"]] ?? (kernels != null && counted(kernels, "kernel"))],
+    [
+      "Duration",
+      duration(duration_ms),
+      attributes["gradio.queue_ms"] != null && `${duration(attributes["gradio.queue_ms"])} of it queued`,
+    ],
+    [
+      "GPU time",
+      duration(attributes["gpu.time_ms"]),
+      METHODS[attributes["gpu.time.method"]] ?? (kernels != null && counted(kernels, "kernel")),
+    ],
     ["Blocked", duration(blockedMs(attributes)), caused && `it blocked others for ${caused}`],
     ["Peak memory", size(attributes["gpu.memory.peak_bytes"]), "its own allocations"],
     ["Energy", energy(attributes["gpu.energy_j"]), "its share, above idle"],
@@ -90,16 +147,35 @@ function figures({ attributes, duration_ms }) {
 function blockers({ links = [], attributes }) {
   const kindOf = (link) => link.attributes["gpuspan.link.kind"];
   const waited = ({ attributes: of }) => of["gradio.queue_ms"] ?? blockedMs(of);
-  const rows = links.filter((link) => ["gpu", "queue"].includes(kindOf(link))).sort((a, b) => waited(b) - waited(a));
+  const rows = links
+    .filter((link) => ["gpu", "queue"].includes(kindOf(link)))
+    .sort((a, b) => waited(b) - waited(a));
   const columns = [
-    { title: "Request", kind: "name", cell: (link) => requestLink({ ...link, name: link.attributes["gpuspan.link.name"] }) },
-    { title: "Where", kind: "text", cell: (link) => (kindOf(link) === "gpu" ? "on the GPU" : "in the queue") },
+    {
+      title: "Request",
+      kind: "name",
+      cell: (link) => requestLink({ ...link, name: link.attributes["gpuspan.link.name"] }),
+    },
+    {
+      title: "Where",
+      kind: "text",
+      cell: (link) => (kindOf(link) === "gpu" ? "on the GPU" : "in the queue"),
+    },
     { title: "For", cell: (link) => duration(waited(link)) },
   ];
   const pid = attributes["gpu.neighbour.pid"];
-  const neighbour = pid != null && `Another process, ${attributes["gpu.neighbour.name"] ?? "unnamed"} (pid ${pid}), used ${percent(attributes["gpu.neighbour.utilization"])} of the GPU meanwhile.`;
-  const nobody = attributes["gpu.wait_ms"] == null ? "Unknown on the GPU, since its kernels were not recorded." : "No other request.";
-  return card("Who made it wait", rows.length ? table(columns, rows) : h("p.hint", nobody), neighbour && h("p", neighbour));
+  const neighbour =
+    pid != null &&
+    `Another process, ${attributes["gpu.neighbour.name"] ?? "unnamed"} (pid ${pid}), used ${percent(attributes["gpu.neighbour.utilization"])} of the GPU meanwhile.`;
+  const nobody =
+    attributes["gpu.wait_ms"] == null
+      ? "Unknown on the GPU, since its kernels were not recorded."
+      : "No other request.";
+  return card(
+    "Who made it wait",
+    rows.length ? table(columns, rows) : h("p.hint", nobody),
+    neighbour && h("p", neighbour),
+  );
 }
 
 function factsCard(title, pairs) {
@@ -107,7 +183,10 @@ function factsCard(title, pairs) {
 }
 
 function memory(attributes) {
-  const [used, room] = [size(attributes["gpu.device.memory.peak_bytes"]), size(attributes["gpu.device.memory.total_bytes"])];
+  const [used, room] = [
+    size(attributes["gpu.device.memory.peak_bytes"]),
+    size(attributes["gpu.device.memory.total_bytes"]),
+  ];
   return factsCard("Memory", [
     ["Its own, at most", size(attributes["gpu.memory.peak_bytes"])],
     ["Still held at its end", size(attributes["gpu.memory.retained_bytes"])],

@@ -37,13 +37,36 @@ export function requests(root, query, signal) {
   });
   const input = (key, placeholder, type = "search") => {
     const oninput = ({ target }) => target.validity.valid && change({ [key]: target.value });
-    return h("input", { type, min: 0, step: "any", placeholder, ariaLabel: placeholder, value: settings[key] ?? "", oninput });
+    return h("input", {
+      type,
+      min: 0,
+      step: "any",
+      placeholder,
+      ariaLabel: placeholder,
+      value: settings[key] ?? "",
+      oninput,
+    });
   };
-  const inputs = { name: input("name", "Function"), user: input("user", "User"), label: input("label", "Label"), min: input("min_ms", "At least, ms", "number") };
-  const outcomes = select("Outcome", [["", "Any outcome"], ...OUTCOMES.map((name) => [name, name])], settings.outcome, (outcome) => change({ outcome }));
+  const inputs = {
+    name: input("name", "Function"),
+    user: input("user", "User"),
+    label: input("label", "Label"),
+    min: input("min_ms", "At least, ms", "number"),
+  };
+  const outcomes = select(
+    "Outcome",
+    [["", "Any outcome"], ...OUTCOMES.map((name) => [name, name])],
+    settings.outcome,
+    (outcome) => change({ outcome }),
+  );
   const [totals, list] = [h("div.columns.totals"), h("div")];
   const filters = h("div.toolbar.filters", Object.values(inputs), outcomes);
-  fill(root, h("div.toolbar", h("h1", "Requests"), h("span.spacer"), period.element), totals, h("section.card.flush", filters, list));
+  fill(
+    root,
+    h("div.toolbar", h("h1", "Requests"), h("span.spacer"), period.element),
+    totals,
+    h("section.card.flush", filters, list),
+  );
 
   function change(changes) {
     Object.assign(settings, { offset: null }, changes);
@@ -55,15 +78,37 @@ export function requests(root, query, signal) {
     if (!column.sort) return column;
     const isCurrent = column.sort === (settings.sort ?? "start");
     const onclick = () => change({ sort: column.sort, ascending: isCurrent && !settings.ascending });
-    return { ...column, title: h("button.link", { onclick }, column.title), order: isCurrent ? (settings.ascending ? "ascending" : "descending") : null };
+    return {
+      ...column,
+      title: h("button.link", { onclick }, column.title),
+      order: isCurrent ? (settings.ascending ? "ascending" : "descending") : null,
+    };
   }
 
   function showList({ rows, has_more }) {
     const offset = Number(settings.offset);
-    if (!rows.length && !offset) return fill(list, status.latest ? empty("No request matches", "Clear a filter, or choose a longer period.") : noRequestsYet());
-    const turn = (text, to, isPossible) => h("button", { disabled: !isPossible, onclick: () => change({ offset: Math.max(0, to) || null }) }, text);
-    const pages = h("div.group", turn("Previous", offset - PAGE_ROWS, offset > 0), turn("Next", offset + PAGE_ROWS, has_more));
-    const place = h("span.hint", rows.length ? `${count(offset + 1)} to ${count(offset + rows.length)}` : "No more requests");
+    if (!rows.length && !offset)
+      return fill(
+        list,
+        status.latest
+          ? empty("No request matches", "Clear a filter, or choose a longer period.")
+          : noRequestsYet(),
+      );
+    const turn = (text, to, isPossible) =>
+      h(
+        "button",
+        { disabled: !isPossible, onclick: () => change({ offset: Math.max(0, to) || null }) },
+        text,
+      );
+    const pages = h(
+      "div.group",
+      turn("Previous", offset - PAGE_ROWS, offset > 0),
+      turn("Next", offset + PAGE_ROWS, has_more),
+    );
+    const place = h(
+      "span.hint",
+      rows.length ? `${count(offset + 1)} to ${count(offset + rows.length)}` : "No more requests",
+    );
     fill(list, table(COLUMNS.map(sortable), rows), h("div.toolbar.pager", place, h("span.spacer"), pages));
   }
 
@@ -73,7 +118,10 @@ export function requests(root, query, signal) {
   }
 
   const reloadList = watch({
-    load: async () => ({ ...(await get("requests", { ...period.range(), ...settings, limit: PAGE_ROWS })), hasAny: Boolean(status.latest) }),
+    load: async () => ({
+      ...(await get("requests", { ...period.range(), ...settings, limit: PAGE_ROWS })),
+      hasAny: Boolean(status.latest),
+    }),
     show: showList,
     fail: (error) => showFailure(list, error),
     // Later pages hold still while they are read.

@@ -11,12 +11,16 @@ import { card, meter, table } from "../parts.js";
 export function totalsCards({ functions, users, limit }, onPick) {
   const totalsCard = (title, rows, filter, nameOf) => {
     const most = Math.max(...rows.map((row) => row.gpu_ms ?? 0));
-    const pick = (row) => h("button.link", { onclick: () => onPick(filter, row.key), title: "List only these" }, nameOf(row.key));
+    const pick = (row) =>
+      h("button.link", { onclick: () => onPick(filter, row.key), title: "List only these" }, nameOf(row.key));
     const failed = (row) => row.failures > 0 && h("span.failed", `${count(row.failures)} failed of `);
     const columns = [
       { title, kind: "name", cell: pick },
       { title: "Requests", cell: (row) => [failed(row), count(row.requests)] },
-      { title: "GPU time", cell: (row) => (row.gpu_ms == null ? null : [duration(row.gpu_ms), meter(row.gpu_ms / most)]) },
+      {
+        title: "GPU time",
+        cell: (row) => (row.gpu_ms == null ? null : [duration(row.gpu_ms), meter(row.gpu_ms / most)]),
+      },
       { title: "Energy", cell: (row) => energy(row.energy_j) },
       rows.some((row) => row.cost != null) && { title: "Cost", cell: (row) => cost(row.cost) },
       rows.some((row) => row.queue_ms != null) && { title: "Queued", cell: (row) => duration(row.queue_ms) },
@@ -27,10 +31,15 @@ export function totalsCards({ functions, users, limit }, onPick) {
     return card(`Totals by ${title.toLowerCase()}${scope}`, table(columns.filter(Boolean), rows));
   };
   if (!functions.length) return [];
-  const isUnpriced = functions.some((row) => row.gpu_ms != null) && functions.every((row) => row.cost == null);
+  const isUnpriced =
+    functions.some((row) => row.gpu_ms != null) && functions.every((row) => row.cost == null);
   return [
     totalsCard("Function", functions, "name", functionName),
     totalsCard("User", users, "user", userName),
-    h("p.hint.wide", "Totals cover the whole period, whatever the filters below.", isUnpriced && [" For costs, run with ", h("code", "--price-per-hour"), "."]),
+    h(
+      "p.hint.wide",
+      "Totals cover the whole period, whatever the filters below.",
+      isUnpriced && [" For costs, run with ", h("code", "--price-per-hour"), "."],
+    ),
   ];
 }
