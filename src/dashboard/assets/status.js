@@ -54,8 +54,12 @@ export function noRequestsYet() {
 
 function showSource() {
   const { devices, live, recording, extent } = status;
-  const names = [...new Set(devices.map((device) => device.name ?? "GPU"))].join(", ");
-  const cards = devices.length > 1 ? `${devices.length} × ${names}` : names;
+  const names = devices.map((device) => device.name ?? "GPU");
+  const withNumber = (name) => {
+    const number = names.filter((other) => other === name).length;
+    return number > 1 ? `${number} × ${name}` : name;
+  };
+  const cards = [...new Set(names)].map(withNumber).join(", ");
   const details = live
     ? [live.has_readings && cards, live.open_jobs > 0 && `${count(live.open_jobs)} in flight`]
     : [cards, recording, extent && day(extent.since / 1e6)];

@@ -12,6 +12,7 @@ import { ticks } from "./ticks.js";
  * @property {import("./layout.js").Layout} layout
  * @property {import("../types.js").Row[]} incidents
  * @property {import("../types.js").Wait[]} waits Those that get an arrow.
+ * @property {boolean} isCut Whether jobs before the first were left out.
  * @property {?string} focus The trace to outline.
  * @property {import("../types.js").Range} range
  * @property {number} width
@@ -47,6 +48,7 @@ export function drawLanes(canvas, scene) {
   const x = (ms) => Math.min(Math.max(exact(ms), -20), width + 20);
   const visible = layout.jobs.filter((job) => job.end >= range.since && job.start <= range.until);
   drawGrid(pen, scene, x);
+  if (scene.isCut) drawOmitted(pen, layout, x);
   pen.font = font(11, 500);
   for (const job of visible) drawJob(pen, job, x);
   drawGpuLane(pen, scene, exact);
@@ -70,6 +72,15 @@ function drawGrid(pen, { layout, range, width }, x) {
   pen.fillStyle = theme("line");
   for (const top of [RULER_HEIGHT, ...layout.lanes.slice(1).map((lane) => lane.top), layout.gpuTop])
     pen.fillRect(0, top, width, 1);
+}
+
+/** So that what is left out does not look idle. */
+function drawOmitted(pen, layout, x) {
+  const [width, height] = [Math.max(0, x(layout.jobs[0].start)), layout.height - HEAD_HEIGHT];
+  pen.fillStyle = theme("raised");
+  pen.fillRect(0, HEAD_HEIGHT, width, height);
+  pen.fillStyle = theme("muted");
+  if (width > 80) pen.fillText("not drawn", width / 2 - 26, HEAD_HEIGHT + height / 2);
 }
 
 /** @param {CanvasRenderingContext2D} pen @param {Placed} job */
@@ -220,13 +231,18 @@ function drawIncident(pen, incident, layout, x) {
 function drawWait(pen, wait, { layout, range }, x, taken) {
   const [victim, blocker] = [wait.victim, wait.blocker].map((party) => layout.byTrace.get(party.trace_id));
   if (!victim || !blocker) return;
-  const stretches = (wait.kind === "queue" ? [victim.bar.queued] : victim.bar.blocked) ?? [];
-  const shared = stretches
+  const [waiting, hindering] =
+    wait.kind === "queue"
+      ? [[victim.bar.queued], [working(blocker.bar)]]
+      : [victim.bar.blocked, blocker.bar.busy];
+  const shared = (waiting ?? [])
     .filter(Boolean)
-    .map(([from, to]) => [
-      Math.max(victim.start + from, blocker.start, range.since),
-      Math.min(victim.start + to, blocker.end, range.until),
-    ]);
+    .flatMap((waited) =>
+      (hindering ?? []).map((ran) => [
+        Math.max(victim.start + waited[0], blocker.start + ran[0], range.since),
+        Math.min(victim.start + waited[1], blocker.start + ran[1], range.until),
+      ]),
+    );
   const [from, to] = shared.sort((a, b) => b[1] - b[0] - (a[1] - a[0]))[0] ?? [];
   if (!(to > from)) return;
   const places = [0, 1, -1, 2, -2].map((step) => x((from + to) / 2) + step * ARROW_PITCH);

@@ -54,7 +54,13 @@ export function timeline(root, query, signal) {
     frame = undefined;
     if (signal.aborted) return;
     const began = performance.now();
-    scene = { layout, incidents: data.incidents, range: zoom.range, width: surface.clientWidth };
+    scene = {
+      layout,
+      incidents: data.incidents,
+      isCut: data.is_cut,
+      range: zoom.range,
+      width: surface.clientWidth,
+    };
     const target = pointer ? targetAt(scene, pointer) : {};
     scene.focus = target.job?.bar.trace_id ?? query.get("focus");
     const own = data.waits.filter(({ victim, blocker }) =>

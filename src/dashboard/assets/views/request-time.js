@@ -21,9 +21,11 @@ const isStage = (span) => span.attributes["gpuspan.stage"];
 const isKernel = (span) => span.attributes["gpu.kernel.time_ms"] != null && !isStage(span);
 const isDevice = (span) => span.attributes["gpu.device.index"] != null;
 const isBusy = (span) => span.name === "gpu busy" && !isStage(span);
-/** A busy period has gaps, and is the paler the longer they are. */
-const strength = (span) =>
-  isBusy(span) ? 0.5 + 0.5 * (span.attributes["gpu.busy_ms"] / span.duration_ms || 0) : 1;
+/** A busy period has gaps, as has a step that was entered several times. The longer they are, the paler it is. */
+function strength({ attributes, duration_ms }) {
+  const inside = attributes["gpu.busy_ms"] ?? attributes["gpuspan.step.time_ms"] ?? duration_ms;
+  return duration_ms ? 0.4 + (0.6 * inside) / duration_ms : 1;
+}
 /** @returns {(Span & {depth: number})[]} */
 const flatten = (spans = [], depth = 0) =>
   spans

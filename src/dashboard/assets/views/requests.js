@@ -112,6 +112,13 @@ export function requests(root, query, signal) {
     fill(list, table(COLUMNS.map(sortable), rows), h("div.toolbar.pager", place, h("span.spacer"), pages));
   }
 
+  function showTotals(answer) {
+    const tables = () => [...totals.querySelectorAll(".scroll")];
+    const scrolled = tables().map((table) => table.scrollTop);
+    fill(totals, totalsCards(answer, pick));
+    tables().forEach((table, place) => (table.scrollTop = scrolled[place] ?? 0));
+  }
+
   function pick(filter, key) {
     inputs[filter].value = key;
     change({ [filter]: key });
@@ -130,7 +137,7 @@ export function requests(root, query, signal) {
   });
   const reloadTotals = watch({
     load: () => get("totals", period.range()),
-    show: (answer) => fill(totals, totalsCards(answer, pick)),
+    show: showTotals,
     fail: (error) => showFailure(totals, error),
     pause: () => whileLive(3000),
     signal,
