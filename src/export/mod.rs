@@ -6,4 +6,4 @@ pub mod otlp;
 pub mod recording;
 pub mod sheets;
 pub mod spans;
-mod transport;
+pub mod transport;

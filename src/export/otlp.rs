@@ -78,14 +78,8 @@ pub struct Otlp {
 impl Otlp {
     /// `None` if export is switched off.
     pub fn from_env(runtime: &tokio::runtime::Handle) -> Result<Option<Self>, Error> {
-        let chosen = variable("OTEL_TRACES_EXPORTER").unwrap_or_else(|| "otlp".to_owned()).to_lowercase();
-        let exporters: Vec<_> = chosen.split(',').map(str::trim).collect();
-        if exporters.iter().any(|name| !["otlp", "console", "none"].contains(name)) {
-            let name = "OTEL_TRACES_EXPORTER".to_owned();
-            return Err(Error::Value { name, value: chosen, allowed: "otlp, console or none" });
-        }
-        let disabled = variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
-        if disabled || !exporters.contains(&"otlp") {
+        let exporters = transport::exporters()?;
+        if !exporters.otlp {
             return Ok(None);
         }
 
@@ -112,7 +106,7 @@ impl Otlp {
             endpoint,
             awaited_port: default_port,
             knocked_at: None,
-            also_prints: exporters.contains(&"console"),
+            also_prints: exporters.console,
         };
         if default_port.is_none() {
             tracing::info!("exporting traces to {}", otlp.endpoint);

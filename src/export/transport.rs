@@ -58,6 +58,23 @@ fn pem(suffix: &str) -> Result<Option<Vec<u8>>, Error> {
     }
 }
 
+/// Which exporters are switched on.
+pub struct Exporters {
+    pub otlp: bool,
+    pub console: bool,
+}
+
+pub fn exporters() -> Result<Exporters, Error> {
+    let chosen = variable("OTEL_TRACES_EXPORTER").unwrap_or_else(|| "otlp".to_owned()).to_lowercase();
+    let names: Vec<_> = chosen.split(',').map(str::trim).collect();
+    if names.iter().any(|name| !["otlp", "console", "none"].contains(name)) {
+        let name = "OTEL_TRACES_EXPORTER".to_owned();
+        return Err(Error::Value { name, value: chosen, allowed: "otlp, console or none" });
+    }
+    let disabled = variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
+    Ok(Exporters { otlp: !disabled && names.contains(&"otlp"), console: names.contains(&"console") })
+}
+
 pub struct Transport {
     pub exporter: SpanExporter,
     /// Safe to print: without credentials, path or query.
