@@ -9,6 +9,7 @@ mod cli;
 mod clock;
 mod dashboard;
 mod device;
+mod doctor;
 mod export;
 mod findings;
 mod host;
@@ -18,6 +19,8 @@ mod pipeline;
 mod protocol;
 mod proxy;
 mod store;
+mod timed;
+mod top;
 
 fn main() -> std::process::ExitCode {
     cli::main()

@@ -3,6 +3,7 @@
 mod address;
 mod compare;
 mod dashboard;
+mod doctor;
 mod explain;
 mod export;
 mod history;
@@ -17,6 +18,7 @@ mod show;
 mod sidecar;
 mod supervise;
 mod table;
+mod top;
 mod usage;
 
 use std::io::{ErrorKind, Write};
@@ -55,6 +57,8 @@ pub fn main() -> ExitCode {
         Command::Export(command) => export::export(command),
         Command::Explain(options) => explain::explain(&options),
         Command::Replay(options) => replay::replay(&options),
+        Command::Top(options) => top::top(&options),
+        Command::Doctor(options) => doctor::doctor(&options),
         Command::Keep { sidecar, report, app } => Ok(keeper::keep(sidecar, report, &app.command)
             .unwrap_or_else(|error| run::failed_start(&app.command, &error))),
     };

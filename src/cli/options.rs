@@ -78,6 +78,10 @@ pub enum Command {
     Explain(ExplainOptions),
     /// Print and export the jobs in a recording. With no file, open the dashboard on a built-in one
     Replay(ReplayOptions),
+    /// Watch the GPUs, their processes and the requests running now
+    Top(super::top::TopOptions),
+    /// Check the set-up, and say how to mend each fault
+    Doctor(super::doctor::DoctorOptions),
     #[command(name = keeper::SUBCOMMAND, hide = true)]
     Keep {
         sidecar: i32,

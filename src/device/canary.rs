@@ -15,7 +15,7 @@ use crate::clock;
 use crate::instrument::wire::device_uuid;
 use crate::model::{DeviceEvent, Fact};
 
-const KERNEL: &str = ".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry canary() { ret; }";
+pub const KERNEL: &str = ".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry canary() { ret; }";
 const INTERVAL: Duration = Duration::from_millis(100);
 /// Launches made even with no job, for a baseline.
 const FIRST_LAUNCHES: u32 = 20;

@@ -4,6 +4,7 @@ pub mod canary;
 mod holders;
 mod nvml;
 mod processes;
+pub mod survey;
 mod xid;
 
 use std::sync::Arc;

@@ -55,14 +55,29 @@ impl<'a> Nvidia<'a> {
     }
 }
 
-/// The sidecar itself is left out: its canary is no neighbour.
-fn busy_processes(device: &Device<'_>, since_micros: u64) -> Vec<Process> {
+/// The clock of the driver's samples.
+pub fn now_micros() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64)
+}
+
+/// The mean percent of each process that ran kernels. `None` if the device does not tell.
+pub fn shares(device: &Device<'_>, since_micros: u64) -> Option<BTreeMap<u32, u32>> {
+    let samples = match device.process_utilization_stats(since_micros) {
+        Err(NvmlError::NotFound) => Vec::new(),
+        samples => samples.ok()?,
+    };
     let mut percents = BTreeMap::<u32, Vec<u32>>::new();
-    for sample in device.process_utilization_stats(since_micros).unwrap_or_default() {
+    for sample in samples {
         percents.entry(sample.pid).or_default().push(sample.sm_util.min(100));
     }
     let means = percents.into_iter().map(|(pid, all)| (pid, all.iter().sum::<u32>() / all.len() as u32));
-    let busy = means.filter(|(pid, percent)| *percent > 0 && ![0, std::process::id()].contains(pid));
+    Some(means.filter(|(pid, percent)| *pid != 0 && *percent > 0).collect())
+}
+
+/// The sidecar itself is left out: its canary is no neighbour.
+fn busy_processes(device: &Device<'_>, since_micros: u64) -> Vec<Process> {
+    let busy =
+        shares(device, since_micros).into_iter().flatten().filter(|(pid, _)| *pid != std::process::id());
     busy.map(|(pid, percent)| Process { pid, name: processes::name(pid), percent }).collect()
 }
 
@@ -72,8 +87,7 @@ impl Vendor for Nvidia<'_> {
         let mut sample = Sample { energy_mj: device.total_energy_consumption().ok(), ..Sample::default() };
         [sample.sm_percent, sample.tensor_percent, sample.bandwidth_percent] =
             self.activity(index, &device).unwrap_or_default();
-        let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_micros() as u64);
-        if let Some(since) = self.sampled_at.insert(index, now).filter(|_| in_full) {
+        if let Some(since) = self.sampled_at.insert(index, now_micros()).filter(|_| in_full) {
             sample.busy = busy_processes(&device, since);
             sample.present = device
                 .running_compute_processes()

@@ -1,11 +1,31 @@
 //! Names a process without quoting its arguments, which may hold secrets.
 
+use std::ffi::CStr;
+use std::os::unix::fs::MetadataExt;
+
 use crate::model::{MAX_NAME_BYTES, clip};
 
 /// For example `python train.py`. `None` for a process that this container cannot see.
 pub fn name(pid: u32) -> Option<String> {
     let command_line = std::fs::read(format!("/proc/{pid}/cmdline")).ok()?;
     summarize(&String::from_utf8_lossy(&command_line))
+}
+
+/// The login of the process's owner, or the number of one that has none.
+pub fn user(pid: u32) -> Option<String> {
+    let uid = std::fs::metadata(format!("/proc/{pid}")).ok()?.uid();
+    Some(login(uid).unwrap_or_else(|| uid.to_string()))
+}
+
+fn login(uid: u32) -> Option<String> {
+    let mut entry = std::mem::MaybeUninit::uninit();
+    let (mut strings, mut found) = ([0; 4096], std::ptr::null_mut());
+    // SAFETY: the pointers are to locals. `found` is null or points to `entry`, whose name is in `strings`.
+    let name = unsafe {
+        libc::getpwuid_r(uid, entry.as_mut_ptr(), strings.as_mut_ptr(), strings.len(), &mut found);
+        CStr::from_ptr(found.as_ref()?.pw_name)
+    };
+    Some(clip(&name.to_string_lossy(), MAX_NAME_BYTES))
 }
 
 fn summarize(command_line: &str) -> Option<String> {

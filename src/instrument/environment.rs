@@ -10,7 +10,7 @@ use super::wire::SOCKET_VARIABLE;
 
 /// The dashboard's secret, which the app does not inherit.
 pub const TOKEN_VARIABLE: &str = "GPUSPAN_ADMIN_TOKEN";
-const INJECTION: &str = "CUDA_INJECTION64_PATH";
+pub const INJECTION: &str = "CUDA_INJECTION64_PATH";
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Timing {

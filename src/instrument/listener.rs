@@ -99,7 +99,7 @@ fn serve(stream: UnixStream, probe: u32, bus: &Bus, salt: Salt) {
     }
 }
 
-fn read(stream: &mut impl Read) -> io::Result<Message> {
+pub fn read(stream: &mut impl Read) -> io::Result<Message> {
     let mut length = [0; 4];
     stream.read_exact(&mut length)?;
     let length = u32::from_le_bytes(length) as usize;

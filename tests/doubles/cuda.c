@@ -56,6 +56,7 @@ static int sleep_until(uint64_t time) {
 }
 
 int cuInit(unsigned flags) {
+    if (getenv("DOUBLE_CUDA_ERROR")) return atoi(getenv("DOUBLE_CUDA_ERROR"));
     const char *injection = getenv("CUDA_INJECTION64_PATH");
     if (!initialized && injection) {
         int (*initialize)(void) = dlsym(dlopen(injection, RTLD_NOW), "InitializeInjection");

@@ -1,13 +1,14 @@
 /* A double of NVML. It reads its state at each call from the file that DOUBLE_NVML names:
  * lines of "<key> <number>", where a key starts with its device's index. A figure with no line
- * is not supported, and while there is an "error" line every call returns that number. */
+ * is not supported, and while there is an "error" line every call returns that number.
+ * While there is a "hung" line, no call returns. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, XID_EVENT = 8, MAX_DEVICES = 16 };
+enum { OK = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, XID_EVENT = 8, MAX_DEVICES = 16, MEMORY_CLOCK = 2 };
 
 static int find(const char *wanted, uint64_t *value) {
     FILE *file = fopen(getenv("DOUBLE_NVML"), "r");
@@ -20,6 +21,7 @@ static int find(const char *wanted, uint64_t *value) {
 
 static int health(void) {
     uint64_t error;
+    while (find("hung", &error)) nanosleep(&(struct timespec){.tv_nsec = 20000000}, NULL);
     return find("error", &error) ? error : OK;
 }
 
@@ -54,7 +56,18 @@ int nvmlDeviceGetUUID(intptr_t device, char *uuid, unsigned size) {
 int nvmlDeviceGetUtilizationRates(intptr_t device, unsigned *rates) { return narrow(device, "utilization", rates); }
 int nvmlDeviceGetPowerUsage(intptr_t device, unsigned *milliwatts) { return narrow(device, "power", milliwatts); }
 int nvmlDeviceGetTemperature(intptr_t device, int sensor, unsigned *celsius) { return narrow(device, "temperature", celsius); }
-int nvmlDeviceGetClockInfo(intptr_t device, int clock, unsigned *mhz) { return narrow(device, "clock", mhz); }
+int nvmlDeviceGetClockInfo(intptr_t device, int clock, unsigned *mhz) {
+    return narrow(device, clock == MEMORY_CLOCK ? "memory_clock" : "clock", mhz);
+}
+int nvmlDeviceGetMaxClockInfo(intptr_t device, int clock, unsigned *mhz) { return narrow(device, "max_clock", mhz); }
+int nvmlDeviceGetEnforcedPowerLimit(intptr_t device, unsigned *milliwatts) { return narrow(device, "power_limit", milliwatts); }
+int nvmlDeviceGetFanSpeed_v2(intptr_t device, unsigned fan, unsigned *percent) { return narrow(device, "fan", percent); }
+int nvmlDeviceGetCurrPcieLinkGeneration(intptr_t device, unsigned *generation) { return narrow(device, "generation", generation); }
+int nvmlDeviceGetCurrPcieLinkWidth(intptr_t device, unsigned *lanes) { return narrow(device, "lanes", lanes); }
+int nvmlDeviceGetPcieThroughput(intptr_t device, int received, unsigned *kib_per_second) {
+    return narrow(device, received ? "received" : "sent", kib_per_second);
+}
+int nvmlSystemGetDriverVersion(char *version, unsigned size) { snprintf(version, size, "580.0.1"); return OK; }
 int nvmlDeviceGetCurrentClocksThrottleReasons(intptr_t device, uint64_t *bits) { return wide(device, "throttle", bits); }
 int nvmlDeviceGetMemoryInfo_v2(intptr_t device, uint64_t *memory) {
     if (wide(device, "total", &memory[1]) != OK) memory[1] = 24ull << 30;
@@ -74,7 +87,7 @@ int nvmlDeviceGetTotalEnergyConsumption(intptr_t device, uint64_t *millijoules) 
     return status;
 }
 
-/* Processes are "busy0", "busy1" and so on, each at 40%. */
+/* Processes are "busy0", "busy1" and so on, each at 40%. A device with a "shareless" line does not tell. */
 static unsigned list(intptr_t device, const char *kind, unsigned *rows, int words_per_row) {
     unsigned count = 0, pid;
     for (char name[32]; sprintf(name, "%s%u", kind, count), narrow(device, name, &pid) == OK; count++)
@@ -82,6 +95,7 @@ static unsigned list(intptr_t device, const char *kind, unsigned *rows, int word
     return count;
 }
 int nvmlDeviceGetProcessUtilization(intptr_t device, unsigned *rows, unsigned *count, uint64_t since) {
+    if (narrow(device, "shareless", &(unsigned){0}) == OK) return NOT_SUPPORTED;
     *count = list(device, "busy", rows, 8);
     for (unsigned row = 0; rows && row < *count; row++) rows[row * 8 + 4] = 40;
     return rows || !*count ? OK : INSUFFICIENT_SIZE;

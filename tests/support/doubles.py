@@ -43,12 +43,12 @@ class Doubles:
 class Nvml:
     """The state file of the NVML double."""
 
-    def __init__(self, folder, *devices):
+    def __init__(self, folder, *devices, hung=False):
         self.path = folder / "nvml"
-        self.set(*(devices or [IDLE]))
+        self.set(*(devices or [IDLE]), hung=hung)
 
-    def set(self, *devices, error=None):
-        lines = [f"devices {len(devices)}", *([f"error {error}"] if error else [])]
+    def set(self, *devices, error=None, hung=False):
+        lines = [f"devices {len(devices)}", *([f"error {error}"] if error else []), *(["hung 1"] * hung)]
         lines += [
             f"{index}.{key} {value}" for index, device in enumerate(devices) for key, value in device.items()
         ]

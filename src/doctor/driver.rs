@@ -1,0 +1,87 @@
+//! The driver, as CUDA and NVML each reach it.
+
+use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::{DriverError, result};
+
+use super::Verdict;
+use crate::device::survey::{Card, Survey};
+
+const HUNG_REMEDY: &str = "Look for Xid errors in `dmesg`; if `nvidia-smi` hangs too, reboot";
+
+/// Returns the number of devices. It creates no context.
+pub fn start_cuda() -> Result<i32, Verdict> {
+    // SAFETY: this only tries to load the driver. Without it, cudarc would panic.
+    if !unsafe { sys::is_culib_present() } {
+        let remedy = "Install NVIDIA's driver, or start the container with --gpus all";
+        return Err(Verdict::fault("libcuda.so.1 was not found", remedy));
+    }
+    result::init().and_then(|()| result::device::get_count()).map_err(|DriverError(status)| {
+        let remedy = match status {
+            CUresult::CUDA_ERROR_NO_DEVICE => {
+                "Check CUDA_VISIBLE_DEVICES, and that the container has --gpus all"
+            }
+            CUresult::CUDA_ERROR_STUB_LIBRARY => "Take the toolkit's stubs folder out of LD_LIBRARY_PATH",
+            CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH
+            | CUresult::CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE => {
+                "Reboot if the driver was upgraded, or take CUDA's compat folder out of LD_LIBRARY_PATH"
+            }
+            CUresult::CUDA_ERROR_SYSTEM_NOT_READY => "Start nvidia-fabricmanager",
+            _ => "Check that `nvidia-smi` works; if it does not, restart the container or reboot",
+        };
+        Verdict::fault(format!("CUDA does not start ({status:?})"), remedy)
+    })
+}
+
+/// `started` is `None` if it never returned.
+pub fn cuda(started: Option<Result<i32, Verdict>>, survey: Option<&Survey>) -> Verdict {
+    let count = match started {
+        Some(Ok(count)) => count,
+        Some(Err(fault)) => return fault,
+        None => return Verdict::hung("CUDA", HUNG_REMEDY),
+    };
+    let versions = survey.and_then(|survey| survey.driver_version.as_ref().zip(survey.cuda_version.as_ref()));
+    let versions =
+        versions.map(|(driver, cuda)| format!(", with driver {driver}, which runs CUDA up to {cuda}"));
+    let plural = if count == 1 { "" } else { "s" };
+    Verdict::ok(format!("CUDA starts and sees {count} device{plural}{}", versions.unwrap_or_default()))
+}
+
+/// `survey` is `None` if it never returned.
+pub fn nvml(survey: Option<&Result<Survey, String>>) -> Verdict {
+    let cards = match survey {
+        Some(Ok(survey)) => &survey.devices,
+        Some(Err(reason)) => {
+            let remedy = "Make `nvidia-smi` work: a container needs the driver's `utility` capability, \
+                          and a host needs a reboot after a driver upgrade";
+            return Verdict::fault(reason, remedy);
+        }
+        None => return Verdict::hung("NVML", HUNG_REMEDY),
+    };
+    if let Some((index, reason)) = cards.iter().find_map(|card| Some((card.index, card.error.as_ref()?))) {
+        let remedy = "Look for Xid errors in `dmesg`, then restart the container or reboot";
+        return Verdict::fault(format!("GPU {index} cannot be read: {reason}"), remedy);
+    }
+    if let Some(card) = cards.iter().find(|card| !missing(card).is_empty()) {
+        return Verdict::warning(
+            format!("GPU {} does not report {}", card.index, missing(card).join(", ")),
+            "Spans leave those figures out. A whole GPU reports more than a MIG slice or a vGPU",
+        );
+    }
+    let alike = cards.chunk_by(|one, next| one.name == next.name);
+    let kinds =
+        alike.map(|cards| format!("{} x {}", cards.len(), cards[0].name.as_deref().unwrap_or("unnamed")));
+    Verdict::ok(format!("reads {}", kinds.collect::<Vec<_>>().join(", ")))
+}
+
+/// Of the figures that spans use.
+fn missing(card: &Card) -> Vec<&'static str> {
+    let figures = [
+        ("utilization", card.utilization_percent.is_some()),
+        ("memory", card.memory_used_bytes.is_some()),
+        ("power", card.power_w.is_some()),
+        ("temperature", card.temperature_c.is_some()),
+        ("clock", card.sm_clock_mhz.is_some()),
+        ("throttling", card.throttle_reasons.is_some()),
+    ];
+    figures.into_iter().filter(|(_, known)| !known).map(|(name, _)| name).collect()
+}

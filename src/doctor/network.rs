@@ -1,0 +1,93 @@
+//! The app and the collector.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::Thread;
+
+use opentelemetry_sdk::trace::SpanExporter;
+
+use super::Verdict;
+use crate::export::transport::{self, Transport};
+use crate::model::{MAX_TEXT_BYTES, clip};
+use crate::proxy::Target;
+
+pub const UPSTREAM_REMEDY: &str = "Start the app, or give --upstream the address where it serves plain HTTP";
+pub const COLLECTOR_REMEDY: &str = "Check that it runs, and OTEL_EXPORTER_OTLP_ENDPOINT, _PROTOCOL and _HEADERS. \
+                                    Port 4317 is usually grpc, and 4318 http/protobuf";
+const DEFAULT_UPSTREAM: &str = "127.0.0.1:6006";
+
+pub fn upstream(named: Option<Target>) -> Verdict {
+    let url = format!("http://{}/", named.as_ref().map_or(DEFAULT_UPSTREAM.to_owned(), Target::authority));
+    let client = reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]);
+    let client = client.redirect(reqwest::redirect::Policy::none()).build();
+    match client.and_then(|client| client.get(&url).send()).map(|answer| answer.status()) {
+        Ok(status) if status.is_server_error() => {
+            Verdict::warning(format!("{url} answers {status}"), "Look at the app's log")
+        }
+        Ok(status) => Verdict::ok(format!("{url} answers {status}")),
+        Err(error) if error.is_connect() && named.is_none() => Verdict::warning(
+            format!("nothing listens at {url}"),
+            "That is as it should be before `run` starts the app; if it has another port, give --upstream",
+        ),
+        Err(error) => {
+            let what = if error.is_connect() { "cannot connect to" } else { "no HTTP answer from" };
+            Verdict::fault(format!("{what} {url}: {}", root_cause(&error)), UPSTREAM_REMEDY)
+        }
+    }
+}
+
+fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
+/// Sends an empty batch through the real exporter, which tries the protocol, TLS and the headers.
+pub fn collector() -> Verdict {
+    let misconfigured =
+        |error: &dyn std::error::Error| Verdict::fault_from(&error.to_string(), "Check the OTEL_* variables");
+    match transport::exporters() {
+        Ok(exporters) if exporters.otlp => {}
+        Ok(_) => return Verdict::ok("export is switched off by OTEL_TRACES_EXPORTER or OTEL_SDK_DISABLED"),
+        Err(error) => return misconfigured(&error),
+    }
+    let runtime = match tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build() {
+        Ok(runtime) => runtime,
+        Err(error) => return Verdict::unchecked(&format!("no thread could be started ({error})")),
+    };
+    let Transport { exporter, endpoint, default_port } = match transport::build(runtime.handle()) {
+        Ok(transport) => transport,
+        Err(error) => return misconfigured(&error),
+    };
+    let listens = |port| std::net::TcpStream::connect(("localhost", port)).is_ok();
+    if default_port.is_some_and(|port| !listens(port)) {
+        return Verdict::warning(
+            format!("nothing listens at {endpoint}, so no trace is exported"),
+            "The history and the dashboard need none. For traces, start one or set OTEL_EXPORTER_OTLP_ENDPOINT",
+        );
+    }
+    match block_on(exporter.export(Vec::new())) {
+        Ok(()) => Verdict::ok(format!("{endpoint} accepts an empty batch")),
+        Err(error) => Verdict::fault(
+            format!("cannot export to {endpoint}: {}", clip(&error.to_string(), MAX_TEXT_BYTES)),
+            COLLECTOR_REMEDY,
+        ),
+    }
+}
+
+/// Not tokio's: the exporter's blocking HTTP client must not run inside a runtime.
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
+    let mut future = pin!(future);
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(value) => return value,
+            Poll::Pending => std::thread::park(),
+        }
+    }
+}
