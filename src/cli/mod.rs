@@ -25,16 +25,15 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
-use clap::Parser;
 
-use self::options::{Cli, Command};
+use self::options::Command;
 use crate::instrument::keeper;
 
 /// As clap has it.
 const USAGE_STATUS: u8 = 2;
 
 pub fn main() -> ExitCode {
-    let command = match Cli::try_parse() {
+    let command = match usage::parse() {
         Ok(cli) => cli.command,
         Err(error) => {
             let Some(line) = usage::one_line(&error) else { error.exit() };
@@ -59,6 +58,7 @@ pub fn main() -> ExitCode {
         Command::Replay(options) => replay::replay(&options),
         Command::Top(options) => top::top(&options),
         Command::Doctor(options) => doctor::doctor(&options),
+        Command::Completions { shell } => usage::completions(shell),
         Command::Keep { sidecar, report, app } => Ok(keeper::keep(sidecar, report, &app.command)
             .unwrap_or_else(|error| run::failed_start(&app.command, &error))),
     };

@@ -8,8 +8,8 @@ use clap::{Args, Parser, Subcommand};
 
 use super::address;
 use super::compare::CompareOptions;
-use super::export::ExportCommand;
 use super::dashboard::DashboardOptions;
+use super::export::ExportCommand;
 use super::history::PeriodOptions;
 use super::report::ReportOptions;
 use super::requests::RequestsOptions;
@@ -82,6 +82,8 @@ pub enum Command {
     Top(super::top::TopOptions),
     /// Check the set-up, and say how to mend each fault
     Doctor(super::doctor::DoctorOptions),
+    /// Print a script that completes commands and options in a shell
+    Completions { shell: clap_complete::Shell },
     #[command(name = keeper::SUBCOMMAND, hide = true)]
     Keep {
         sidecar: i32,

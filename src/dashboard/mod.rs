@@ -25,7 +25,7 @@ use self::reply::{Failure, Reply};
 use crate::model::Live;
 use crate::proxy;
 
-/// Four users of `examples/gradio-proxy` on a real GPU.
+/// Four logins that share Whisper on a real GPU, from `tests/record_demo.py`.
 pub const DEMO: &[u8] = include_bytes!("demo.jsonl.gz");
 
 /// However many pages are open, the history takes no more cores than this from the app.

@@ -61,6 +61,7 @@ class Rig(contextlib.ExitStack):
     def __init__(self):
         super().__init__()
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="gpuspan-test-")))
+        self.binary = GPUSPAN
         self._started = 0
 
     def start(self, command, kind=Process, **environment):
@@ -84,7 +85,7 @@ class Rig(contextlib.ExitStack):
         """Starts `run` or `proxy` on a free port. Unless told otherwise, it exports to a sink of its own."""
         sink = self.sink()
         defaults = {"GPUSPAN_LISTEN": "0", "GPUSPAN_ADMIN": "0", **sink.environment}
-        sidecar = self.start([GPUSPAN, *arguments], Sidecar, **{**defaults, **environment})
+        sidecar = self.start([self.binary, *arguments], Sidecar, **{**defaults, **environment})
         sidecar.sink = sink
         sidecar.url = sidecar.wait_for(r"listening on (http://[\d.:]+)")[1]
         return sidecar
