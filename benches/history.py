@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -82,6 +83,10 @@ def measure(name: str, ask: Callable[[], object]) -> bool:
     return statistics.median(times) < LIMIT_MS
 
 
+def fetch(client: httpx.Client, route: str) -> None:
+    client.get(route).raise_for_status()
+
+
 def main() -> None:
     with Rig() as rig:
         folder = Path(sys.argv[1]) if len(sys.argv) > 1 else rig.folder / "data"
@@ -97,8 +102,31 @@ def main() -> None:
         oldest = json.loads(run("requests", "--json", "--reverse", "--limit", "1"))[0]["trace_id"]
         commands = ["requests", "requests --sort gpu", "requests --sort memory --reverse"]
         commands += ["requests --name task3 --outcome error --sort duration", "requests --user nobody"]
-        commands += [f"show {oldest}", "incidents"]
-        results = [measure(command, lambda: run(*command.split())) for command in commands]  # noqa: B023
+        commands += [f"show {oldest}", "incidents", "report"]
+        results = [measure(command, partial(run, *command.split())) for command in commands]
+
+        options = ["--upstream", free_port(), "--data-dir", folder, "--history-size", "9G"]
+        address = rig.gpuspan("proxy", *options).wait_for(r"(http://[\d.:]+)/healthz")[1]
+        client = rig.enter_context(httpx.Client(base_url=f"{address}/api/", timeout=60))
+        until = client.get("status").json()["extent"]["until"] // MS
+        hour, week = (f"since={until - hours * 3_600_000}&until={until}" for hours in (1, 24 * 7))
+        incident = client.get("incidents").json()["rows"][0]["span_id"]
+        routes = [
+            "status",
+            f"timeline?{hour}",
+            f"timeline?{week}",
+            "requests",
+            "requests?sort=wait&offset=1000",
+        ]
+        routes += [
+            f"totals?{hour}",
+            "totals",
+            f"request?trace={oldest}",
+            "incidents",
+            f"incident?id={incident}",
+        ]
+        routes += ["findings"]
+        results += [measure(route, partial(fetch, client, route)) for route in routes]
     sys.exit(0 if all(results) else f"some took over {LIMIT_MS} ms")
 
 

@@ -34,6 +34,7 @@ def silence(clips):
 
 def play(url, login, card_mib, began):
     with httpx.Client(base_url=url) as client:
+        client.get("/")
         client.post("/login", data={"username": login, "password": "any"})
         session = Session(url, client.get("/config").json())
         session.http.cookies = client.cookies

@@ -5,6 +5,7 @@ import os
 import pty
 import signal
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -172,3 +173,17 @@ def test_code_is_not_unpacked_where_others_can_swap_it(options, tmp_path):
     tmp_path.chmod(0o777)
     done = gpuspan("run", *options, *python("pass"))
     assert (done.returncode, "Choose another with --data-dir" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("gpuspan inc", "incidents"), ("gpuspan run --rest", "--restart"), ("gpuspan k", "")],
+)
+def test_bash_completes_commands_and_options(typed, offered):
+    words = typed.split()
+    script = f"COMP_WORDS=({typed}); COMP_CWORD={len(words) - 1}; _gpuspan gpuspan {words[-1]} {words[-2]}"
+    script = f'{gpuspan("completions", "bash").stdout}\n{script}; echo "${{COMPREPLY[@]}}"'
+    assert (
+        subprocess.run(["bash"], input=script, capture_output=True, text=True, check=True).stdout.strip()
+        == offered
+    )

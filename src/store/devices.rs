@@ -100,6 +100,13 @@ pub fn end_of_oldest(connection: &Connection, count: u32) -> rusqlite::Result<Op
     Ok(ends.into_iter().flatten().min())
 }
 
+struct Kept {
+    /// Each length of step and when its readings begin, the finest first.
+    lengths: Vec<(i64, i64)>,
+    /// When all readings begin and end.
+    whole: Option<(i64, i64)>,
+}
+
 impl Store {
     pub fn devices(&self) -> Result<Vec<StoredDevice>, Error> {
         let mut query = self.0.prepare("SELECT * FROM devices ORDER BY 1")?;
@@ -141,8 +148,7 @@ impl Store {
         Ok(first.zip(end))
     }
 
-    /// Each length that is kept and when it begins, the finest first, and when all readings begin and end.
-    fn lengths_kept(&self) -> Result<(Vec<(i64, i64)>, Option<(i64, i64)>), Error> {
+    fn lengths_kept(&self) -> Result<Kept, Error> {
         let (mut kept, mut whole) = (Vec::new(), None::<(i64, i64)>);
         for step in STEPS {
             let Some((first, end)) = self.span_of(step)? else { continue };
@@ -152,7 +158,7 @@ impl Store {
                 (if first + step <= since { first } else { since }, until)
             }));
         }
-        Ok((kept, whole))
+        Ok(Kept { lengths: kept, whole })
     }
 
     /// From the first job or reading to the last.
@@ -160,7 +166,7 @@ impl Store {
         let query = "SELECT (SELECT min(id) FROM jobs),
                             (SELECT max(id + CAST(duration_ms * 1e6 AS INTEGER)) + 1 FROM (SELECT * FROM jobs ORDER BY id DESC LIMIT 1000))";
         let (first, end): (Option<i64>, Option<i64>) = self.0.query_row(query, [], |row| row.try_into())?;
-        let both = first.zip(end).into_iter().chain(self.lengths_kept()?.1);
+        let both = first.zip(end).into_iter().chain(self.lengths_kept()?.whole);
         let hull = both.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
         Ok(hull.map(|(since, until)| Period { since: since as u64, until: until as u64 }))
     }
@@ -168,7 +174,9 @@ impl Store {
     /// By device and then by time, in the finest steps that are kept and give about `max_points` at most.
     pub fn gauges(&self, period: Period, max_points: u32) -> Result<Vec<Gauges>, Error> {
         let (since, until) = bounds(period);
-        let (kept, Some((first, end))) = self.lengths_kept()? else { return Ok(Vec::new()) };
+        let Kept { lengths: kept, whole: Some((first, end)) } = self.lengths_kept()? else {
+            return Ok(Vec::new());
+        };
         let (since, until) = (since.max(first), until.min(end));
         let wanted = (until - since) / i64::from(max_points.max(1));
         let finest_kept = kept.iter().find(|(_, first)| *first <= since).map_or(FINEST, |(step, _)| *step);

@@ -11,6 +11,7 @@ use crate::model::{
 
 const HOLDERS_PRINTED: usize = 6;
 const CULPRITS_NAMED: usize = 2;
+const SPARKLINE_BARS: u64 = 40;
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
 const HOST_ADVICE: &str = "This is the machine's RAM, not the GPU's. Raise the container's memory limit, run fewer requests at once, or read large inputs in pieces.";
@@ -290,9 +291,15 @@ pub fn news(dossier: &Dossier, trace: TraceId, announced: Option<(u64, bool)>) -
 }
 
 fn sparkline(curve: &Curve, capacity: u64) -> Option<String> {
-    let seconds = *curve.ms_before.first().filter(|ms| **ms >= 1000)? / 1000;
-    let bar = |bytes: u64| {
-        BARS[((bytes as f64 / capacity as f64 * BARS.len() as f64) as usize).min(BARS.len() - 1)]
+    let (longest, totals) =
+        (*curve.ms_before.first().filter(|ms| **ms >= 1000)?, curve.totals().collect::<Vec<_>>());
+    let bar = |back: u64| {
+        let place = curve.ms_before.partition_point(|ms| *ms >= longest * back / (SPARKLINE_BARS - 1));
+        BARS[((totals[place - 1] as f64 / capacity as f64 * BARS.len() as f64) as usize).min(BARS.len() - 1)]
     };
-    Some(format!("  memory in the {seconds} s before: {}", curve.totals().map(bar).collect::<String>()))
+    Some(format!(
+        "  memory in the {} s before: {}",
+        longest / 1000,
+        (0..SPARKLINE_BARS).rev().map(bar).collect::<String>()
+    ))
 }

@@ -10,6 +10,8 @@ const HISTORY: Nanos = 60 * SECOND;
 const MAX_POINTS: usize = 2400;
 const TAGS_PER_POINT: usize = 8;
 const CURVE_POINTS: u64 = 60;
+/// Probes and NVML report this often.
+const REPORT: Nanos = 50 * MILLISECOND;
 /// An older reading is from before an outage.
 const FRESH: Nanos = 3 * SECOND;
 
@@ -129,12 +131,10 @@ impl Card {
     /// Each of `named` gets a series of its own, for these tags.
     pub fn curve(&self, until: Nanos, named: &[(HolderKind, String, Vec<Tag>)]) -> Option<Curve> {
         let start = self.points.front()?.at.max(until.saturating_sub(HISTORY)).min(until);
-        let step = ((until - start) / (CURVE_POINTS - 1)).max(50 * MILLISECOND);
-        let times: Vec<_> = (0..CURVE_POINTS)
-            .rev()
-            .filter_map(|back| until.checked_sub(back * step))
-            .filter(|at| *at >= start)
-            .collect();
+        // Closer together toward the failure, where a request may fill the card within a second.
+        let before = |back: u64| (until - start) / (CURVE_POINTS - 1).pow(2) * back * back / REPORT * REPORT;
+        let mut times: Vec<_> = (0..CURVE_POINTS).rev().map(|back| until - before(back)).collect();
+        times.dedup();
         let at = |time: Nanos| {
             &self.points[self.points.partition_point(|point| point.at <= time).saturating_sub(1)]
         };
