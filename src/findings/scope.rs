@@ -32,7 +32,7 @@ pub fn scope(evidence: &Evidence) -> Scope {
     if evidence.has_more_jobs {
         let count = evidence.jobs.len();
         notes.push(format!(
-            "Only {count} of the latest requests were read. Give --until to see earlier ones."
+            "Only {count} of the latest requests were read. End the period sooner to see earlier ones."
         ));
     }
     if evidence.has_more_incidents {
