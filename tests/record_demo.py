@@ -58,3 +58,4 @@ if __name__ == "__main__":
         began = time.monotonic()
         list(users.map(lambda login: play(app.url, login, card_mib, began), PLANS))
         time.sleep(2)
+        assert "gpu out of memory" in app.output, "the large requests missed each other. Record it again"

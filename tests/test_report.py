@@ -85,7 +85,7 @@ def test_health_checks_do_not_crowd_out_the_requests_that_matter(tmp_path):
         run.request("health", [], 2)
     report = json_of(run.store(tmp_path), "report")
     assert [finding["rule"] for finding in report["findings"]] == ["host_bound"]
-    assert "Only 1005 of the latest requests" in report["looked_at"]["notes"][0]
+    assert "Only 505 of the latest requests" in report["looked_at"]["notes"][0]
 
 
 def test_a_process_that_holds_memory_and_does_nothing(tmp_path):

@@ -8,7 +8,7 @@ use super::{Error, Filter, Page, Store};
 use crate::findings::{self, Evidence, MIN_DURATION_MS};
 use crate::model::{GAUGES_STEP, Gauges, Nanos, Period, SECOND, StoredJob, Window};
 
-const MAX_JOBS: u32 = 1000;
+const MAX_JOBS: u32 = 500;
 const MAX_INCIDENTS: u32 = 100;
 /// Of readings: the latest of the time in which the jobs ran.
 const MAX_COVERED: Nanos = 900 * SECOND;
