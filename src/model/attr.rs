@@ -112,6 +112,22 @@ pub const SM_ACTIVITY: &str = "gpu.device.sm_activity.mean";
 pub const TENSOR_ACTIVITY: &str = "gpu.device.tensor_activity.mean";
 pub const BANDWIDTH_ACTIVITY: &str = "gpu.device.memory_bandwidth.mean";
 
+pub const GEN_AI_OPERATION: &str = "gen_ai.operation.name";
+pub const GEN_AI_PROVIDER: &str = "gen_ai.provider.name";
+pub const REQUEST_MODEL: &str = "gen_ai.request.model";
+pub const RESPONSE_MODEL: &str = "gen_ai.response.model";
+pub const INPUT_TOKENS: &str = "gen_ai.usage.input_tokens";
+pub const OUTPUT_TOKENS: &str = "gen_ai.usage.output_tokens";
+pub const TIME_TO_FIRST_CHUNK: &str = "gen_ai.response.time_to_first_chunk";
+pub const FINISH_REASONS: &str = "gen_ai.response.finish_reasons";
+pub const GPU_TIME_PER_TOKEN_MS: &str = "gpu.time_per_token_ms";
+pub const ENERGY_PER_TOKEN_J: &str = "gpu.energy_per_token_j";
+
+pub const RPC_SYSTEM: &str = "rpc.system.name";
+pub const RPC_METHOD: &str = "rpc.method";
+pub const RPC_METHOD_ORIGINAL: &str = "rpc.method_original";
+pub const RPC_STATUS_CODE: &str = "rpc.response.status_code";
+
 pub const METHOD: &str = "http.request.method";
 pub const METHOD_ORIGINAL: &str = "http.request.method_original";
 pub const ROUTE: &str = "http.route";
