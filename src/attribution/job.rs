@@ -210,6 +210,11 @@ impl Job {
         })
     }
 
+    /// A login that the hook saw, or else what `--user-header` said.
+    pub fn user(&self) -> Option<String> {
+        self.hook.user.clone().or_else(|| self.request.as_ref()?.user.clone())
+    }
+
     pub fn session(&self) -> Option<Digest> {
         self.call().and_then(|call| call.session).or(self.hook.session)
     }

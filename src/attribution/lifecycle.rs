@@ -2,7 +2,8 @@
 
 use super::job::{Job, Work};
 use crate::model::{
-    Answer, End, Expect, MILLISECOND, Nanos, ONGOING, Outcome, Response, Role, SECOND, Via, Window, WorkKind,
+    Answer, End, Expect, GrpcStatus, MILLISECOND, Nanos, ONGOING, Outcome, Progress, Response, Role, SECOND,
+    Via, Window, WorkKind,
 };
 
 /// Messages that come this soon after a client starts to listen were waiting for it.
@@ -220,20 +221,40 @@ impl<'a> View<'a> {
         if let Some(Answer::Result(verdict)) = call.map(|call| call.answer) {
             return Ending::new(at, verdict.outcome);
         }
+        let is_grpc = self.job.request.as_ref().is_some_and(|request| request.is_grpc);
+        let progress = response.inference.as_ref().map(|inference| inference.progress);
         match (response.end, response.status) {
             (End::Unreachable, _) => Ending::failure(at, "upstream_unreachable"),
             (End::Broken, _) => Ending::failure(at, "upstream_reset"),
+            (_, None | Some(200)) if is_grpc => grpc_ending(at, response),
             // Gradio's queue is full.
             (_, Some(503)) if joins => Ending::new(at, Outcome::Rejected),
             (_, Some(status @ 500..)) => Ending::failure(at, status.to_string()),
             (_, Some(400..)) => Ending::new(at, Outcome::Rejected),
+            _ if progress == Some(Progress::Failed) => Ending::failure(at, "stream_error"),
+            _ if progress == Some(Progress::Finished) => Ending::new(at, Outcome::Ok),
             (End::ClientLeft, _) => Ending::new(at, Outcome::Abandoned),
+            _ if progress == Some(Progress::Midway) => Ending::failure(at, "stream_cut_short"),
             // Here a status of 200 says nothing about the job.
             (End::Complete, Some(200..300)) if call.is_some_and(|call| call.via != Via::Run) => {
                 Ending::unknown(at)
             }
             (End::Complete, _) => Ending::new(at, Outcome::Ok),
         }
+    }
+}
+
+fn grpc_ending(at: Nanos, response: &Response) -> Ending {
+    match response.grpc_status {
+        Some(GrpcStatus::OK) => Ending::new(at, Outcome::Ok),
+        Some(GrpcStatus::CANCELLED) => Ending::new(at, Outcome::Cancelled),
+        // RESOURCE_EXHAUSTED is a quota, unless its message tells of a failure.
+        Some(status) if status.is_server_error() || response.failure.is_some() => {
+            Ending::failure(at, status.name())
+        }
+        Some(_) => Ending::new(at, Outcome::Rejected),
+        None if response.end == End::ClientLeft => Ending::new(at, Outcome::Cancelled),
+        None => Ending::failure(at, "stream_cut_short"),
     }
 }
 

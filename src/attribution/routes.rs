@@ -2,9 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::model::Request;
+use crate::model::{MAX_NAME_BYTES, Request};
 
 const MAX_ROUTES: usize = 1024;
+const MAX_RPC_METHODS: usize = 256;
 const MAX_SEGMENTS: usize = 8;
 /// Where more different words than this follow one prefix, they are values, such as user names.
 const MAX_WORDS: usize = 32;
@@ -13,6 +14,7 @@ const MAX_WORDS: usize = 32;
 pub struct Routes {
     known: HashSet<String>,
     words_after: HashMap<String, HashSet<String>>,
+    rpc_methods: HashSet<String>,
 }
 
 impl Routes {
@@ -34,11 +36,34 @@ impl Routes {
         }
         self.known.contains(&route).then_some(route)
     }
+
+    /// As [`Self::name`], for gRPC.
+    pub fn rpc_name<'a>(&mut self, path: &'a str, served: bool) -> Option<&'a str> {
+        let method = rpc_method(path)?;
+        if served && self.rpc_methods.len() < MAX_RPC_METHODS && !self.rpc_methods.contains(method) {
+            self.rpc_methods.insert(method.to_owned());
+        }
+        self.rpc_methods.contains(method).then_some(method)
+    }
 }
 
 /// A name for a request whose answer, and so whose route, is not known yet.
 pub fn rough_name(request: &Request) -> String {
-    format!("{} {}", request.method, template(&request.path, |_, _| true))
+    if request.is_grpc {
+        return rpc_method(&request.path).unwrap_or("grpc").to_owned();
+    }
+    let route = request.inference_route.clone().unwrap_or_else(|| template(&request.path, |_, _| true));
+    format!("{} {route}", request.method)
+}
+
+/// `package.Service/Method`, if the path has that form.
+fn rpc_method(path: &str) -> Option<&str> {
+    let is_name = |text: &str| {
+        (1..=MAX_NAME_BYTES).contains(&text.len())
+            && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._".contains(&byte))
+    };
+    let method = path.strip_prefix('/')?;
+    method.split_once('/').is_some_and(|(service, name)| is_name(service) && is_name(name)).then_some(method)
 }
 
 /// `keeps` is asked about each word, with what precedes it.
@@ -77,6 +102,15 @@ mod tests {
         ] {
             assert_eq!(routes.name(path, true).as_deref(), Some(route));
         }
+    }
+
+    #[test]
+    fn rpc_methods_are_bounded() {
+        let mut routes = Routes::default();
+        assert_eq!((routes.rpc_name("/a.B/C", false), routes.rpc_name("/a/b/c", true)), (None, None));
+        let named = (0..1000).filter(|n| routes.rpc_name(&format!("/a.B/C{n}"), true).is_some());
+        assert_eq!(named.count(), MAX_RPC_METHODS);
+        assert_eq!(routes.rpc_name("/a.B/C0", false), Some("a.B/C0"));
     }
 
     #[test]

@@ -20,10 +20,11 @@ pub fn listen(text: &str) -> Result<SocketAddr, String> {
 }
 
 pub fn upstream(text: &str) -> Result<Target, String> {
-    let (authority, is_url) = match text.trim().split_once("://") {
-        Some(("http", rest)) => (rest, true),
-        Some(_) => return Err("the app must speak plain HTTP. Put TLS in front of gpuspan".to_owned()),
-        None => (text.trim(), false),
+    let (authority, default_port, is_tls) = match text.trim().split_once("://") {
+        Some(("http", rest)) => (rest, ":80", false),
+        Some(("https", rest)) => (rest, ":443", true),
+        Some(_) => return Err("start it with http:// or https://, also for gRPC".to_owned()),
+        None => (text.trim(), "", false),
     };
     let authority = authority.trim_end_matches('/');
     if authority.contains(['/', '?', '@']) {
@@ -31,10 +32,15 @@ pub fn upstream(text: &str) -> Result<Target, String> {
             .to_owned());
     }
     let has_port = authority.contains(':') && !authority.ends_with(']');
-    let with_port = if is_url && !has_port { format!("{authority}:80") } else { authority.to_owned() };
+    let with_port = if has_port { authority.to_owned() } else { format!("{authority}{default_port}") };
     match split(&with_port)? {
         (_, 0) => Err("the app's port cannot be 0".to_owned()),
-        (host, port) => Ok(Target { hosts: vec![host.to_owned()], port }),
+        (host, port) => {
+            let tls_name = is_tls.then(|| host.to_owned().try_into()).transpose();
+            let tls_name =
+                tls_name.map_err(|_| "give a host name or an address, as its certificate has it")?;
+            Ok(Target { hosts: vec![host.to_owned()], port, tls_name })
+        }
     }
 }
 
@@ -63,6 +69,7 @@ mod tests {
         }
         assert_eq!(upstream("http://[::1]:1").unwrap().authority(), "[::1]:1");
         assert_eq!(upstream("http://app").unwrap().authority(), "app:80");
+        assert_eq!(upstream("https://app/").unwrap().url(), "https://app:443");
     }
 
     #[test]

@@ -17,6 +17,7 @@ use super::show::ShowOptions;
 use crate::instrument::environment::{Stage, Timing};
 use crate::instrument::keeper;
 use crate::model::{GIB, MIB};
+use crate::protocol::user::UserHeader;
 use crate::proxy::Target;
 
 const EXAMPLES: &str = "\
@@ -108,6 +109,12 @@ pub struct SidecarOptions {
     /// Where the app listens
     #[arg(long, env = "GPUSPAN_UPSTREAM", value_name = "URL", default_value = "http://127.0.0.1:6006", value_parser = address::upstream)]
     pub upstream: Target,
+    /// For an https upstream: the PEM certificates to trust, in place of the system's
+    #[arg(long, env = "GPUSPAN_UPSTREAM_CA", value_name = "FILE")]
+    pub upstream_ca: Option<PathBuf>,
+    /// The request header that names the user. One that carries a secret is hashed
+    #[arg(long, env = "GPUSPAN_USER_HEADER", value_name = "NAME")]
+    pub user_header: Option<UserHeader>,
     /// Where the dashboard and /healthz are served; port 0 picks a free one [default: 127.0.0.1:6008]
     #[arg(long, env = "GPUSPAN_ADMIN", value_name = "ADDRESS", value_parser = address::listen)]
     pub admin: Option<SocketAddr>,

@@ -32,7 +32,11 @@ pub fn run(options: &SidecarOptions, probe: &ProbeOptions, restarts: bool, app: 
     let takes_apps_port = address::reaches(&options.upstream, options.listen);
     let reserved = takes_apps_port.then(sidecar::reserve_port).transpose()?;
     let target = match &reserved {
-        Some((_, port)) => Target { hosts: vec!["127.0.0.1".to_owned(), "::1".to_owned()], port: *port },
+        Some((_, port)) => Target {
+            hosts: vec!["127.0.0.1".to_owned(), "::1".to_owned()],
+            port: *port,
+            ..options.upstream.clone()
+        },
         None => options.upstream.clone(),
     };
     let sidecar = Sidecar::start(runtime, options, Some(&data_dir), target)?;

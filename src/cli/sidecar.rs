@@ -25,7 +25,7 @@ use crate::instrument::assets::private_folder;
 use crate::model::{Fact, MAX_NAME_BYTES, clip};
 use crate::pipeline::{Outlets, Pipeline};
 use crate::protocol::privacy::Salt;
-use crate::proxy::{Proxy, Target};
+use crate::proxy::{Proxy, Target, Upstream};
 use crate::store;
 
 const BACKLOG: u32 = 4096;
@@ -61,6 +61,7 @@ impl Sidecar {
         data_dir: Option<&Path>,
         target: Target,
     ) -> Result<Self> {
+        let upstream = Upstream::new(target, options.upstream_ca.as_deref())?;
         let listener = bind(&runtime, options.listen, "--listen")?;
         let admin = options.admin.unwrap_or(dashboard::DEFAULT_ADDRESS);
         let admin_listener = match bind(&runtime, admin, "--admin") {
@@ -87,7 +88,7 @@ impl Sidecar {
         let oom_kills = OomKills::watch(bus.clone())?;
 
         let address = listener.local_addr()?;
-        tracing::info!("listening on http://{address}, in front of http://{}", target.authority());
+        tracing::info!("listening on http://{address}, in front of {}", upstream.target.url());
         if let Some(listener) = admin_listener {
             tracing::info!("health check on http://{}/healthz", listener.local_addr()?);
             let source = Source::Live(pipeline.live.clone());
@@ -103,7 +104,14 @@ impl Sidecar {
         }
         let (salt, sampler) = (Salt(rand::random()), Sampler::from_env());
         let keeps = Box::new(move |context: &_| sampler.keeps(context));
-        let proxy = Proxy::new(target, salt, bus.clone(), keeps, pipeline.hook_is_present.clone());
+        let proxy = Proxy::new(
+            upstream,
+            options.user_header.clone(),
+            salt,
+            bus.clone(),
+            keeps,
+            pipeline.hook_is_present.clone(),
+        );
         runtime.spawn(proxy.clone().serve(listener));
         Ok(Self { runtime, proxy, bus, salt, address, log_files, oom_kills, pipeline })
     }

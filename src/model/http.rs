@@ -23,6 +23,14 @@ pub struct Request {
     pub client: IpAddr,
     pub peer: IpAddr,
     pub peer_port: u16,
+    /// The route's template, when the path is one of an inference API's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inference_route: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_grpc: bool,
+    /// From `--user-header`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
 }
 
 /// What a request looks like on arrival; its [`Role`] is known only from the answer.
@@ -57,6 +65,67 @@ pub struct Response {
     /// What the body of an error told of.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failure: Option<Failure>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inference: Option<Inference>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grpc_status: Option<GrpcStatus>,
+}
+
+/// What a call of an inference API said about itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Inference {
+    pub operation: String,
+    pub provider: Option<String>,
+    pub request_model: Option<String>,
+    pub response_model: Option<String>,
+    pub input_tokens: Option<u64>,
+    pub output_tokens: Option<u64>,
+    pub first_chunk_at: Option<Nanos>,
+    pub finish_reasons: Vec<String>,
+    pub progress: Progress,
+}
+
+/// How far an answer with a status of 2xx got, by its own words.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Progress {
+    /// It does not say.
+    #[default]
+    Unknown,
+    /// More was to come.
+    Midway,
+    /// The client has all of it, and may leave before the body ends.
+    Finished,
+    Failed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GrpcStatus(pub u8);
+
+impl GrpcStatus {
+    pub const OK: Self = Self(0);
+    pub const CANCELLED: Self = Self(1);
+    pub const UNKNOWN: Self = Self(2);
+    pub const RESOURCE_EXHAUSTED: Self = Self(8);
+    pub const UNIMPLEMENTED: Self = Self(12);
+    pub const UNAVAILABLE: Self = Self(14);
+    pub const UNAUTHENTICATED: Self = Self(16);
+
+    pub fn name(self) -> &'static str {
+        const NAMES: &str = "OK CANCELLED UNKNOWN INVALID_ARGUMENT DEADLINE_EXCEEDED NOT_FOUND ALREADY_EXISTS
+            PERMISSION_DENIED RESOURCE_EXHAUSTED FAILED_PRECONDITION ABORTED OUT_OF_RANGE UNIMPLEMENTED
+            INTERNAL UNAVAILABLE DATA_LOSS UNAUTHENTICATED";
+        NAMES.split_whitespace().nth(self.0.into()).unwrap_or("UNKNOWN")
+    }
+
+    /// Those that the OpenTelemetry conventions count against a server.
+    pub fn is_server_error(self) -> bool {
+        matches!(
+            self.name(),
+            "UNKNOWN" | "DEADLINE_EXCEEDED" | "UNIMPLEMENTED" | "INTERNAL" | "UNAVAILABLE" | "DATA_LOSS"
+        )
+    }
 }
 
 /// How an exchange ended, and so whose doing it was.

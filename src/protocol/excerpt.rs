@@ -18,6 +18,11 @@ impl Excerpt {
         self.0 = Vec::new();
     }
 
+    /// Whether it is `text`, white space aside.
+    pub fn is(&self, text: &[u8]) -> bool {
+        self.0.trim_ascii() == text
+    }
+
     pub fn failure(&self) -> Option<Failure> {
         failure::read(&self.0)
     }

@@ -15,9 +15,10 @@ use super::gradio::streams::{Kind, Stream, rpc_ticket};
 use super::gradio::{Api, Site};
 use super::json::Scanner;
 use super::request::{self, header};
+use super::{grpc, inference};
 use crate::model::{
-    Answer, Call, Digest, End, Fact, Function, MAX_NAME_BYTES, Nanos, QueueEvent, Request, Response, Role,
-    SpanContext, SpanId, Via, clip,
+    Answer, Call, Digest, End, Fact, Failure, Function, GrpcStatus, MAX_NAME_BYTES, Nanos, QueueEvent,
+    Request, Response, Role, SpanContext, SpanId, Via, clip,
 };
 
 enum Reader {
@@ -28,6 +29,8 @@ enum Reader {
     Page(PageSniffer),
     /// A 4xx is not read: it may quote the request.
     ServerError(Excerpt),
+    /// With its status, once that has come.
+    Grpc(Option<(GrpcStatus, Option<Failure>)>),
 }
 
 pub struct Exchange {
@@ -40,6 +43,8 @@ pub struct Exchange {
     session_in_query: Option<Digest>,
     asked: Option<Box<Scanner<Asked>>>,
     reader: Reader,
+    /// Beside the other readers, since Ollama's paths may also be Gradio's.
+    inference: Option<Box<inference::Call>>,
     status: Option<StatusCode>,
     received: Option<Nanos>,
     request_bytes: u64,
@@ -49,9 +54,12 @@ pub struct Exchange {
 impl Exchange {
     pub fn open(site: Arc<Site>, head: &Parts, peer: SocketAddr, context: SpanContext) -> (Self, Request) {
         let path = head.uri.path();
-        let gradio = route::classify(&head.method, path, &site);
+        let is_grpc = grpc::is_call(head);
+        let gradio = route::classify(&head.method, path, &site).filter(|_| !is_grpc);
+        let endpoint = inference::route::classify(&head.method, path).filter(|_| !is_grpc);
         let id = context.span;
-        let request = request::describe(head, peer, context, gradio.as_ref());
+        let mut request = request::describe(head, peer, context, gradio.as_ref());
+        request.inference_route = endpoint.as_ref().and_then(|endpoint| endpoint.template.clone());
         let has_fields = gradio.as_ref().is_some_and(|matched| {
             use Route::{Call, Cancel, Feed, Join, Mcp, Reset, Run};
             matches!(matched.route, Join | Call { .. } | Run { .. } | Cancel | Reset | Feed { .. } | Mcp)
@@ -64,7 +72,8 @@ impl Exchange {
             is_gradio_page: false,
             session_in_query: session.map(|session| site.salt.digest(&session)),
             asked: has_fields.then(Box::default),
-            reader: Reader::Nothing,
+            reader: if is_grpc { Reader::Grpc(None) } else { Reader::Nothing },
+            inference: endpoint.map(|endpoint| Box::new(inference::Call::open(endpoint, &head.headers))),
             status: None,
             received: None,
             request_bytes: 0,
@@ -83,6 +92,9 @@ impl Exchange {
         if let Some(asked) = &mut self.asked {
             asked.feed(bytes);
         }
+        if let Some(call) = &mut self.inference {
+            call.request_data(bytes);
+        }
     }
 
     pub fn request_end(&mut self, now: Nanos) {
@@ -91,6 +103,12 @@ impl Exchange {
 
     pub fn response_head(&mut self, status: StatusCode, headers: &HeaderMap, emit: &mut impl FnMut(Fact)) {
         self.status = Some(status);
+        if matches!(self.reader, Reader::Grpc(_)) {
+            return self.response_trailers(headers);
+        }
+        if let Some(call) = &mut self.inference {
+            call.response_head(status, headers);
+        }
         let encoded = header(headers, "content-encoding").is_some_and(|encoding| encoding != "identity");
         if status.is_server_error() && !encoded {
             self.reader = Reader::ServerError(Excerpt::default());
@@ -120,10 +138,13 @@ impl Exchange {
         };
     }
 
-    pub fn response_data(&mut self, bytes: &[u8], emit: &mut impl FnMut(Fact)) {
+    pub fn response_data(&mut self, bytes: &[u8], now: Nanos, emit: &mut impl FnMut(Fact)) {
         self.response_bytes += bytes.len() as u64;
+        if let Some(call) = &mut self.inference {
+            call.response_data(bytes, now);
+        }
         match &mut self.reader {
-            Reader::Nothing => {}
+            Reader::Nothing | Reader::Grpc(_) => {}
             Reader::Json(scanner) => scanner.feed(bytes),
             Reader::Config(scanner) => scanner.feed(bytes),
             Reader::ServerError(excerpt) => excerpt.feed(bytes),
@@ -138,12 +159,25 @@ impl Exchange {
         }
     }
 
+    pub fn response_trailers(&mut self, trailers: &HeaderMap) {
+        if let Reader::Grpc(status) = &mut self.reader {
+            *status = grpc::status(trailers).or(*status);
+        }
+    }
+
     pub fn close(mut self, end: End, emit: &mut impl FnMut(Fact)) {
         let asked = self.asked.take().map(|mut asked| asked.finish()).unwrap_or_default();
         let (role, files) = match self.gradio.take() {
             Some(matched) => self.conclude(&matched, asked, end, emit),
             None if self.is_gradio_page => (Role::Plumbing, Vec::new()),
             None => (Role::Plain, Vec::new()),
+        };
+        let call = self.inference.filter(|_| role == Role::Plain);
+        let (inference, failure_in_stream) = call.and_then(|call| call.finish()).unzip();
+        let (grpc_status, failure) = match self.reader {
+            Reader::Grpc(Some((status, failure))) => (Some(status), failure),
+            Reader::ServerError(excerpt) => (None, excerpt.failure()),
+            _ => (None, failure_in_stream.flatten()),
         };
         emit(Fact::Closed(Box::new(Response {
             id: self.id,
@@ -154,7 +188,9 @@ impl Exchange {
             request_bytes: self.request_bytes,
             response_bytes: self.response_bytes,
             files,
-            failure: if let Reader::ServerError(excerpt) = &self.reader { excerpt.failure() } else { None },
+            failure,
+            inference,
+            grpc_status,
         })));
     }
 
@@ -183,7 +219,7 @@ impl Exchange {
                     proven = true;
                 }
             }
-            Reader::Nothing | Reader::Page(_) | Reader::ServerError(_) => {}
+            Reader::Nothing | Reader::Page(_) | Reader::ServerError(_) | Reader::Grpc(_) => {}
         }
 
         let named = |name: &str| Function::Named(clip(name, MAX_NAME_BYTES));

@@ -43,7 +43,15 @@ impl Path<'_> {
     }
 
     pub fn ends_with(self, key: &str) -> bool {
-        matches!(self.0.last(), Some(Step::Key(last)) if last == key)
+        self.key() == Some(key)
+    }
+
+    /// The last step, unless that is a place in an array.
+    pub fn key(&self) -> Option<&str> {
+        match self.0.last()? {
+            Step::Key(key) => Some(key),
+            Step::Index(_) => None,
+        }
     }
 
     pub fn depth(self) -> usize {
@@ -101,6 +109,11 @@ impl<P: Picker> Scanner<P> {
             }
             bytes = rest;
         }
+    }
+
+    /// Whether an object or array has begun and not ended.
+    pub fn is_midway(&self) -> bool {
+        !self.path.is_empty()
     }
 
     /// Ends the document and makes the scanner ready for another.

@@ -8,7 +8,7 @@ use http::{HeaderMap, Version};
 
 use super::gradio::route::Matched;
 use super::privacy::redact_query;
-use super::trace_context;
+use super::{grpc, trace_context};
 use crate::model::{Expect, MAX_NAME_BYTES, MAX_TEXT_BYTES, Request, SpanContext, SpanId, TraceId, clip};
 
 /// The longest `tracestate` that W3C asks to be passed on.
@@ -36,6 +36,9 @@ pub fn describe(head: &Parts, peer: SocketAddr, context: SpanContext, gradio: Op
     let peer_address = peer.ip().to_canonical();
     let template = gradio.map(Matched::template);
     let hides_path = gradio.is_some_and(|matched| matched.path_is_secret);
+    let is_grpc = grpc::is_call(head);
+    let host = first("x-forwarded-host").or(first(HOST.as_str()));
+    let host = host.or(head.uri.authority().and_then(|authority| authority.as_str().rsplit('@').next()));
     Request {
         context,
         expect: match gradio.map_or(Expect::Work, Matched::expect) {
@@ -44,6 +47,7 @@ pub fn describe(head: &Parts, peer: SocketAddr, context: SpanContext, gradio: Op
             {
                 Expect::Socket
             }
+            _ if is_grpc && head.uri.path() == grpc::HEALTH_WATCH => Expect::Socket,
             other => other,
         },
         method: clip(head.method.as_str(), MAX_NAME_BYTES),
@@ -52,16 +56,24 @@ pub fn describe(head: &Parts, peer: SocketAddr, context: SpanContext, gradio: Op
             _ => "http",
         }
         .to_owned(),
-        version: if head.version == Version::HTTP_10 { "1.0" } else { "1.1" }.to_owned(),
+        version: match head.version {
+            Version::HTTP_10 => "1.0",
+            Version::HTTP_2 => "2",
+            _ => "1.1",
+        }
+        .to_owned(),
         path: clip(template.as_deref().filter(|_| hides_path).unwrap_or(head.uri.path()), MAX_TEXT_BYTES),
         route: template,
         query: head.uri.query().filter(|query| !query.is_empty()).map(redact_query),
-        host: first("x-forwarded-host").or(first(HOST.as_str())).map(|host| clip(host, 2 * MAX_NAME_BYTES)),
+        host: host.map(|host| clip(host, 2 * MAX_NAME_BYTES)),
         user_agent: text(USER_AGENT.as_str(), 2 * MAX_NAME_BYTES),
         client: first("x-forwarded-for")
             .and_then(|client| client.parse::<IpAddr>().ok())
             .unwrap_or(peer_address),
         peer: peer_address,
         peer_port: peer.port(),
+        inference_route: None,
+        is_grpc,
+        user: None,
     }
 }

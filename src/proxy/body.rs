@@ -42,7 +42,7 @@ impl Body for RequestBody {
                     exchange.request_data(data);
                 }
                 // With a known length, hyper does not poll past the last byte.
-                if frame.is_none() || body.is_end_stream() {
+                if frame.is_none() || body.is_end_stream() || body.size_hint().exact() == Some(0) {
                     exchange.request_end(clock::now());
                 }
             }),
@@ -81,7 +81,10 @@ impl Body for ResponseBody {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         let watch = &self.guard.watch;
         if let Some(data) = frame.iter().flatten().find_map(Frame::data_ref) {
-            watch.observe(|exchange, mut emit| exchange.response_data(data, &mut emit));
+            watch.observe(|exchange, mut emit| exchange.response_data(data, clock::now(), &mut emit));
+        }
+        if let Some(trailers) = frame.iter().flatten().find_map(Frame::trailers_ref) {
+            watch.observe(|exchange, _| exchange.response_trailers(trailers));
         }
         match &frame {
             // The error goes on to hyper, so the client sees a cut response and not a whole one.

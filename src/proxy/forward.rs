@@ -1,11 +1,11 @@
 //! One exchange, from the client's head to the app's last byte.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
@@ -14,21 +14,27 @@ use tokio_util::io::InspectReader;
 
 use super::body::{RequestBody, ResponseBody};
 use super::names::Lookup;
-use super::upstream::Failure;
+use super::tls::Refusal;
+use super::upstream::{Channel, Failure};
 use super::watch::{Guard, Watch};
 use super::{Proxy, headers};
 use crate::clock;
-use crate::model::{End, Expect, Fact, MILLISECOND, Nanos, SpanId, TraceId, TraceParent};
+use crate::model::{End, Expect, Fact, GrpcStatus, MILLISECOND, Nanos, SpanId, TraceId, TraceParent};
 use crate::protocol::exchange::Exchange;
 use crate::protocol::gradio::route::Route;
-use crate::protocol::{request, trace_context};
+use crate::protocol::{grpc, request, trace_context};
 
 /// A busy WebSocket says so this often.
 const TRAFFIC_REPORTS: Nanos = 250 * MILLISECOND;
 
 type Reply = Response<Either<ResponseBody, Full<Bytes>>>;
 
-pub async fn forward(proxy: Arc<Proxy>, request: Request<Incoming>, peer: SocketAddr) -> Reply {
+pub async fn forward(
+    proxy: Arc<Proxy>,
+    channel: &Channel,
+    request: Request<Incoming>,
+    peer: SocketAddr,
+) -> Reply {
     if request.method() == Method::CONNECT {
         return plain_text(
             StatusCode::METHOD_NOT_ALLOWED,
@@ -37,12 +43,17 @@ pub async fn forward(proxy: Arc<Proxy>, request: Request<Incoming>, peer: Socket
         .map(Either::Right);
     }
     let (mut head, body) = request.into_parts();
+    let is_grpc = grpc::is_call(&head);
+    if head.version == Version::HTTP_2 && !is_grpc {
+        headers::translate_http2(&mut head);
+    }
     let client_upgrade = head.extensions.remove::<OnUpgrade>();
     let (fresh_trace, span) = (TraceId(rand::random::<u128>().max(1)), SpanId(rand::random::<u64>().max(1)));
     let context = request::span_context(&head.headers, fresh_trace, span);
     let trace = context.trace;
 
-    let (exchange, described) = Exchange::open(proxy.site.clone(), &head, peer, context);
+    let (exchange, mut described) = Exchange::open(proxy.site.clone(), &head, peer, context);
+    described.user = proxy.user_header.as_ref().and_then(|name| name.read(&head.headers, &proxy.site.salt));
     // Plumbing has no span that the app's own could nest under.
     if described.expect != Expect::Plumbing {
         let ours =
@@ -63,11 +74,19 @@ pub async fn forward(proxy: Arc<Proxy>, request: Request<Incoming>, peer: Socket
         _in_flight: (!is_endless).then(|| proxy.in_flight.token()),
     };
 
-    headers::prepare_request(&mut head, peer.ip(), &proxy.upstream.target);
+    headers::prepare_request(&mut head, peer.ip(), &proxy.upstream.target, is_grpc);
     let request = Request::from_parts(head, RequestBody::new(body, guard.watch.clone()));
-    let mut reply = match proxy.upstream.send(request).await {
+    let answer = if is_grpc {
+        proxy.upstream.call(channel, request).await
+    } else {
+        proxy.upstream.send(request).await
+    };
+    if let Err(Failure::Insecure(refusal)) = &answer {
+        advise(&proxy, refusal);
+    }
+    let mut reply = match answer {
         Ok(response) => relay(response, span, guard, client_upgrade),
-        Err(failure) => bad_gateway(&failure, &guard.watch),
+        Err(failure) => bad_gateway(&failure, &guard.watch, is_grpc),
     };
     let trace = HeaderValue::try_from(trace.to_string()).expect("hexadecimal is a valid header");
     reply.headers_mut().entry("x-trace-id").or_insert(trace);
@@ -103,25 +122,49 @@ async fn tunnel(client: OnUpgrade, app: OnUpgrade, id: SpanId, guard: Guard) {
     guard.watch.end(End::Complete);
 }
 
+/// Once for each kind of problem.
+fn advise(proxy: &Proxy, refusal: &Refusal) {
+    let mut advised = proxy.advised.lock().unwrap_or_else(PoisonError::into_inner);
+    if !advised.contains(&refusal.remedy) {
+        advised.push(refusal.remedy);
+        tracing::warn!("no secure connection to {}: {refusal}", proxy.upstream.target.url());
+    }
+}
+
 /// Clients may be strangers, so the app's address and the system's error are not shown.
-fn bad_gateway(failure: &Failure, watch: &Watch) -> Reply {
+fn bad_gateway(failure: &Failure, watch: &Watch, is_grpc: bool) -> Reply {
     let (end, text) = match failure {
         Failure::Unreachable(_) => (
             End::Unreachable,
             "The app behind gpuspan is not listening. It may still be loading its model: try again in a moment.\n",
+        ),
+        Failure::Insecure(_) => (
+            End::Unreachable,
+            "gpuspan has no secure connection to the app behind it. gpuspan's log says why.\n",
         ),
         Failure::Broken(_) => (
             End::Broken,
             "The app behind gpuspan closed the connection without a valid answer. Its log may say why.\n",
         ),
     };
-    let mut reply = plain_text(StatusCode::BAD_GATEWAY, text.into());
-    if end == End::Unreachable {
+    let mut reply =
+        if is_grpc { unavailable(text) } else { plain_text(StatusCode::BAD_GATEWAY, text.into()) };
+    if matches!(failure, Failure::Unreachable(_)) && !is_grpc {
         reply.headers_mut().insert(RETRY_AFTER, HeaderValue::from(2));
     }
     watch.observe(|exchange, mut emit| exchange.response_head(reply.status(), reply.headers(), &mut emit));
     watch.end(end);
     reply.map(Either::Right)
+}
+
+/// gRPC's 502: a head that is also the trailers.
+fn unavailable(text: &'static str) -> Response<Full<Bytes>> {
+    let mut response = Response::new(Full::default());
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    headers.insert("grpc-status", u16::from(GrpcStatus::UNAVAILABLE.0).into());
+    headers.insert("grpc-message", HeaderValue::from_static(text.trim_end()));
+    response
 }
 
 pub fn plain_text(status: StatusCode, text: Bytes) -> Response<Full<Bytes>> {

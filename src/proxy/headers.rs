@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use http::header::{CONNECTION, CONTENT_LENGTH, HOST, TE, TRANSFER_ENCODING, UPGRADE};
+use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri, Version, request, response};
 
 use super::Target;
@@ -31,8 +31,28 @@ fn strip_hop_by_hop(headers: &mut HeaderMap, keep_upgrade: bool) {
     }
 }
 
+/// What HTTP/2 says in its own way, as HTTP/1.1 says it (RFC 9113, sections 8.2.3 and 8.3.1).
+pub fn translate_http2(head: &mut request::Parts) {
+    move_authority_to_host(head);
+    let cookies: Vec<_> = head.headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+    if cookies.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&cookies.join(b"; ".as_slice()))
+    {
+        head.headers.insert(COOKIE, joined);
+    }
+}
+
+fn move_authority_to_host(head: &mut request::Parts) {
+    if let Some(host) =
+        head.uri.authority().and_then(|authority| HeaderValue::from_str(authority.as_str()).ok())
+    {
+        head.headers.insert(HOST, host);
+        head.uri = head.uri.path_and_query().cloned().map_or_else(Uri::default, Uri::from);
+    }
+}
+
 /// `Host` is kept and `X-Forwarded-Host` is not invented: Gradio builds its links from them.
-pub fn prepare_request(head: &mut request::Parts, peer: IpAddr, target: &Target) {
+pub fn prepare_request(head: &mut request::Parts, peer: IpAddr, target: &Target, is_grpc: bool) {
     let headers = &mut head.headers;
     let has = |name, wanted: &str| tokens(headers, name).any(|token| token.eq_ignore_ascii_case(wanted));
     // After an upgrade to h2c, later requests would pass unseen.
@@ -43,17 +63,25 @@ pub fn prepare_request(head: &mut request::Parts, peer: IpAddr, target: &Target)
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }
 
-    let absolute = head.uri.authority().and_then(|authority| HeaderValue::from_str(authority.as_str()).ok());
-    if let Some(host) = absolute {
-        headers.insert(HOST, host);
-        head.uri = head.uri.path_and_query().cloned().map_or_else(Uri::default, Uri::from);
-    } else if !headers.contains_key(HOST)
-        && let Ok(host) = HeaderValue::try_from(target.authority())
-    {
-        headers.insert(HOST, host);
+    if is_grpc {
+        let uri = Uri::builder()
+            .scheme(target.scheme())
+            .authority(head.uri.authority().map_or_else(|| target.authority(), ToString::to_string))
+            .path_and_query(head.uri.path_and_query().map_or("/", |path| path.as_str()));
+        if let Ok(uri) = uri.build() {
+            head.uri = uri;
+        }
+    } else {
+        move_authority_to_host(head);
+        if !head.headers.contains_key(HOST)
+            && let Ok(host) = HeaderValue::try_from(target.authority())
+        {
+            head.headers.insert(HOST, host);
+        }
+        head.version = Version::HTTP_11;
     }
-    head.version = Version::HTTP_11;
 
+    let headers = &mut head.headers;
     let mut chain = Vec::new();
     for earlier in headers.get_all("x-forwarded-for") {
         chain.extend_from_slice(earlier.as_bytes());

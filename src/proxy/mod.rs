@@ -5,30 +5,32 @@ mod forward;
 mod headers;
 mod names;
 mod sockets;
+mod tls;
 mod upstream;
 mod watch;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::names::Names;
 use self::sockets::Lingering;
-pub use self::upstream::Target;
-use self::upstream::Upstream;
+use self::upstream::Channel;
+pub use self::upstream::{Target, Upstream};
 use crate::bus::Bus;
 use crate::model::SpanContext;
 use crate::protocol::gradio::Site;
 use crate::protocol::privacy::Salt;
+use crate::protocol::user::UserHeader;
 
 /// Also how long an idle connection is kept: longer than an ingress keeps its own, which is
 /// commonly 60 to 90 s, so that it never reuses one that we are closing.
@@ -36,6 +38,11 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 /// The limit on a head, and so on what one connection buffers.
 const MAX_BUFFER_BYTES: usize = 256 * 1024;
 const MAX_HEADERS: usize = 256;
+/// What HTTP/2 may hold for a slow reader. The second is many times the first, so that a few
+/// stalled streams do not stop the rest.
+const STREAM_WINDOW_BYTES: u32 = 512 * 1024;
+const CONNECTION_WINDOW_BYTES: u32 = 16 * 1024 * 1024;
+const MAX_STREAMS: u32 = 1024;
 
 /// Decides whether a trace will be kept, which the app is told in `traceparent`.
 pub type Sampler = Box<dyn Fn(&SpanContext) -> bool + Send + Sync>;
@@ -46,6 +53,9 @@ pub struct Proxy {
     names: Names,
     bus: Bus,
     sampler: Sampler,
+    user_header: Option<UserHeader>,
+    /// The remedies for TLS problems that have been given.
+    advised: Mutex<Vec<&'static str>>,
     /// Exchanges that a shutdown waits for.
     in_flight: TaskTracker,
     draining: CancellationToken,
@@ -54,14 +64,17 @@ pub struct Proxy {
 impl Proxy {
     /// While `hook_is_present`, the app is not asked for its functions' names.
     pub fn new(
-        target: Target,
+        upstream: Upstream,
+        user_header: Option<UserHeader>,
         salt: Salt,
         bus: Bus,
         sampler: Sampler,
         hook_is_present: Arc<AtomicBool>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            upstream: Upstream::new(target),
+            upstream,
+            user_header,
+            advised: Mutex::default(),
             site: Arc::new(Site::new(salt)),
             names: Names::new(hook_is_present),
             bus,
@@ -86,20 +99,31 @@ impl Proxy {
     }
 
     async fn serve_connection(self: Arc<Self>, stream: TcpStream, peer: SocketAddr) {
-        let proxy = self.clone();
+        let (proxy, channel) = (self.clone(), Arc::new(Channel::default()));
         let service = service_fn(move |request| {
-            let proxy = proxy.clone();
-            async move { Ok::<_, Infallible>(forward::forward(proxy, request, peer).await) }
+            let (proxy, channel) = (proxy.clone(), channel.clone());
+            async move { Ok::<_, Infallible>(forward::forward(proxy, &channel, request, peer).await) }
         });
-        let connection = http1::Builder::new()
+        let mut builder = auto::Builder::new(TokioExecutor::new());
+        builder
+            .http1()
             .timer(TokioTimer::new())
             .header_read_timeout(HEADER_TIMEOUT)
             .max_buf_size(MAX_BUFFER_BYTES)
             .max_headers(MAX_HEADERS)
             .auto_date_header(false)
-            .preserve_header_case(true)
-            .serve_connection(TokioIo::new(Lingering::new(stream)), service)
-            .with_upgrades();
+            .preserve_header_case(true);
+        builder
+            .http2()
+            .timer(TokioTimer::new())
+            .keep_alive_interval(HEADER_TIMEOUT)
+            .initial_stream_window_size(STREAM_WINDOW_BYTES)
+            .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_header_list_size(MAX_BUFFER_BYTES as u32)
+            .auto_date_header(false);
+        let connection =
+            builder.serve_connection_with_upgrades(TokioIo::new(Lingering::new(stream)), service);
         let mut connection = std::pin::pin!(connection);
         // Errors are the client's or have been reported by the exchange's own watch.
         if self.draining.run_until_cancelled(connection.as_mut()).await.is_none() {

@@ -7,8 +7,20 @@ use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::TcpStream;
+use tokio_rustls::client::TlsStream;
 
 const LINGER: Duration = Duration::from_secs(2);
+
+/// The errors that a wrapper overlooks.
+trait Judge {
+    fn read(read: io::Result<()>) -> io::Result<()> {
+        read
+    }
+
+    fn written(written: io::Result<usize>, _: &[IoSlice<'_>]) -> io::Result<usize> {
+        written
+    }
+}
 
 macro_rules! stream_wrapper {
     ($wrapper:ty) => {
@@ -18,7 +30,7 @@ macro_rules! stream_wrapper {
                 cx: &mut Context<'_>,
                 buffer: &mut ReadBuf<'_>,
             ) -> Poll<io::Result<()>> {
-                self.get_mut().stream().poll_read(cx, buffer)
+                self.get_mut().stream().poll_read(cx, buffer).map(<Self as Judge>::read)
             }
         }
 
@@ -37,7 +49,7 @@ macro_rules! stream_wrapper {
                 parts: &[IoSlice<'_>],
             ) -> Poll<io::Result<usize>> {
                 let written = self.get_mut().stream().poll_write_vectored(cx, parts);
-                written.map(|written| Self::judge(written, parts))
+                written.map(|written| Self::written(written, parts))
             }
 
             fn is_write_vectored(&self) -> bool {
@@ -68,11 +80,9 @@ impl Lingering {
     fn stream(&mut self) -> Pin<&mut TcpStream> {
         Pin::new(self.0.as_mut().expect("taken only on drop"))
     }
-
-    fn judge(written: io::Result<usize>, _: &[IoSlice<'_>]) -> io::Result<usize> {
-        written
-    }
 }
+
+impl Judge for Lingering {}
 
 impl Drop for Lingering {
     fn drop(&mut self) {
@@ -101,8 +111,10 @@ impl Forgiving {
     fn stream(&mut self) -> Pin<&mut TcpStream> {
         Pin::new(&mut self.0)
     }
+}
 
-    fn judge(written: io::Result<usize>, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+impl Judge for Forgiving {
+    fn written(written: io::Result<usize>, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         written.or_else(|error| match error.kind() {
             ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => {
                 Ok(parts.iter().map(|part| part.len()).sum())
@@ -113,3 +125,21 @@ impl Forgiving {
 }
 
 stream_wrapper!(Forgiving);
+
+/// To the app, over TLS. Many servers close without TLS's own goodbye, so HTTP's framing is left
+/// to decide whether an answer is whole.
+pub struct Secured(pub TlsStream<Forgiving>);
+
+impl Secured {
+    fn stream(&mut self) -> Pin<&mut TlsStream<Forgiving>> {
+        Pin::new(&mut self.0)
+    }
+}
+
+impl Judge for Secured {
+    fn read(read: io::Result<()>) -> io::Result<()> {
+        read.or_else(|error| if error.kind() == ErrorKind::UnexpectedEof { Ok(()) } else { Err(error) })
+    }
+}
+
+stream_wrapper!(Secured);

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -9,11 +10,15 @@ use http::{Request, Response};
 use http_body::Body as _;
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
-use hyper_util::rt::TokioIo;
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::net::TcpStream;
+use tokio_rustls::rustls::pki_types::ServerName;
+use tokio_util::either::Either;
 
 use super::body::RequestBody;
-use super::sockets::Forgiving;
+use super::sockets::{Forgiving, Secured};
+use super::tls::{Refusal, SetupError, Tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Servers close idle connections (gunicorn after 2 s, uvicorn after 5), and a POST that meets
@@ -27,9 +32,19 @@ pub struct Target {
     /// Tried in turn; an error is the first one's.
     pub hosts: Vec<String>,
     pub port: u16,
+    /// With https: whose certificate it must show.
+    pub tls_name: Option<ServerName<'static>>,
 }
 
 impl Target {
+    pub fn scheme(&self) -> &'static str {
+        if self.tls_name.is_some() { "https" } else { "http" }
+    }
+
+    pub fn url(&self) -> String {
+        format!("{}://{}", self.scheme(), self.authority())
+    }
+
     pub fn authority(&self) -> String {
         match self.hosts.first().map_or("", String::as_str) {
             host if host.contains(':') => format!("[{host}]:{}", self.port),
@@ -43,20 +58,63 @@ pub enum Failure {
     #[error("{0}")]
     Unreachable(io::Error),
     #[error("{0}")]
+    Insecure(Refusal),
+    #[error("{0}")]
     Broken(hyper::Error),
 }
 
 type Sender = SendRequest<RequestBody>;
 
+/// The HTTP/2 connection that carries one client connection's gRPC calls. With one for each, a
+/// slow client cannot use up the streams or the window of another.
+#[derive(Default)]
+pub struct Channel(tokio::sync::Mutex<Option<http2::SendRequest<RequestBody>>>);
+
 pub struct Upstream {
     pub target: Target,
+    tls: Option<Tls>,
     /// Oldest first.
     idle: Arc<Mutex<VecDeque<(Instant, Sender)>>>,
 }
 
 impl Upstream {
-    pub fn new(target: Target) -> Self {
-        Self { target, idle: Arc::default() }
+    pub fn new(target: Target, ca_file: Option<&Path>) -> Result<Self, SetupError> {
+        if ca_file.is_some() && target.tls_name.is_none() {
+            return Err(SetupError::NotHttps);
+        }
+        let tls = target.tls_name.clone().map(|name| Tls::new(name, ca_file)).transpose()?;
+        Ok(Self { target, tls, idle: Arc::default() })
+    }
+
+    /// Over HTTP/2. A call is tried again only if it never left.
+    pub async fn call(
+        &self,
+        channel: &Channel,
+        request: Request<RequestBody>,
+    ) -> Result<Response<Incoming>, Failure> {
+        match self.sender_of(channel).await?.try_send_request(request).await {
+            Ok(response) => Ok(response),
+            Err(mut failed) => {
+                let request = failed.take_message().ok_or_else(|| Failure::Broken(failed.into_error()))?;
+                self.sender_of(channel).await?.send_request(request).await.map_err(Failure::Broken)
+            }
+        }
+    }
+
+    async fn sender_of(&self, channel: &Channel) -> Result<http2::SendRequest<RequestBody>, Failure> {
+        let mut slot = channel.0.lock().await;
+        if let Some(sender) = slot.as_ref().filter(|sender| !sender.is_closed()) {
+            return Ok(sender.clone());
+        }
+        let (sender, connection) = http2::Builder::new(TokioExecutor::new())
+            .initial_stream_window_size(super::STREAM_WINDOW_BYTES)
+            .initial_connection_window_size(super::CONNECTION_WINDOW_BYTES)
+            .max_header_list_size(super::MAX_BUFFER_BYTES as u32)
+            .handshake(self.open(true).await?)
+            .await
+            .map_err(Failure::Broken)?;
+        tokio::spawn(connection);
+        Ok(slot.insert(sender).clone())
     }
 
     /// A request is sent twice only if that is harmless: it never left, or it is safe, has no
@@ -83,18 +141,27 @@ impl Upstream {
     }
 
     async fn connect(&self) -> Result<Sender, Failure> {
-        let stream = tokio::time::timeout(CONNECT_TIMEOUT, self.dial()).await;
-        let stream =
-            stream.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).map_err(Failure::Unreachable)?;
         let (sender, connection) = http1::Builder::new()
             .max_buf_size(super::MAX_BUFFER_BYTES)
             .max_headers(super::MAX_HEADERS)
             .preserve_header_case(true)
-            .handshake(TokioIo::new(Forgiving::new(stream)))
+            .handshake(self.open(false).await?)
             .await
             .map_err(Failure::Broken)?;
         tokio::spawn(connection.with_upgrades());
         Ok(sender)
+    }
+
+    async fn open(&self, is_http2: bool) -> Result<TokioIo<Either<Forgiving, Secured>>, Failure> {
+        let opening = async {
+            let stream = Forgiving::new(self.dial().await.map_err(Failure::Unreachable)?);
+            Ok(TokioIo::new(match &self.tls {
+                Some(tls) => Either::Right(tls.secure(stream, is_http2).await.map_err(Failure::Insecure)?),
+                None => Either::Left(stream),
+            }))
+        };
+        let opened = tokio::time::timeout(CONNECT_TIMEOUT, opening).await;
+        opened.unwrap_or_else(|_| Err(Failure::Unreachable(io::ErrorKind::TimedOut.into())))
     }
 
     async fn dial(&self) -> io::Result<TcpStream> {

@@ -19,6 +19,7 @@ pub fn describe(
     let route = match response {
         Some(response) if response.role != Role::Plain => request.route.clone(),
         _ if apps_route.is_some() => apps_route,
+        _ if request.inference_route.is_some() => request.inference_route.clone(),
         _ => {
             let reached = response.is_some_and(|response| response.end != End::Unreachable);
             routes.name(
@@ -37,6 +38,17 @@ pub fn describe(
     attributes.set(attr::URL_SCHEME, request.scheme.as_str());
     attributes.set(attr::URL_PATH, request.path.as_str());
     attributes.set_known(attr::URL_QUERY, request.query.as_deref());
+    describe_peers(request, attributes);
+    // What goes through a WebSocket is not counted.
+    if let Some(response) = response.filter(|_| status != Some(101)) {
+        attributes.set(attr::REQUEST_BODY_SIZE, response.request_bytes);
+        attributes.set(attr::RESPONSE_BODY_SIZE, response.response_bytes);
+    }
+    name
+}
+
+/// What the conventions for RPC have too.
+pub fn describe_peers(request: &Request, attributes: &mut Attributes) {
     if let Some(authority) =
         request.host.as_deref().and_then(|host| host.parse::<http::uri::Authority>().ok())
     {
@@ -51,10 +63,4 @@ pub fn describe(
     attributes.set(attr::PEER_PORT, request.peer_port);
     attributes.set(attr::PROTOCOL_VERSION, request.version.as_str());
     attributes.set_known(attr::USER_AGENT, request.user_agent.as_deref());
-    // What goes through a WebSocket is not counted.
-    if let Some(response) = response.filter(|_| status != Some(101)) {
-        attributes.set(attr::REQUEST_BODY_SIZE, response.request_bytes);
-        attributes.set(attr::RESPONSE_BODY_SIZE, response.response_bytes);
-    }
-    name
 }

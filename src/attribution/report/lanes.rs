@@ -12,7 +12,7 @@ use crate::model::{JobState, KernelLog, KernelRun, Lanes, LiveJob, Nanos, Window
 /// Its login, or else its session, or else its address.
 pub fn user(job: &Job) -> Option<String> {
     let address = || job.request.as_ref().map(|request| request.client.to_string());
-    job.hook.user.clone().or_else(|| job.session().map(String::from)).or_else(address)
+    job.user().or_else(|| job.session().map(String::from)).or_else(address)
 }
 
 /// `whole` is the job's span, or as much of it as has passed.

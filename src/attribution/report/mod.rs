@@ -4,7 +4,9 @@ mod breakdown;
 mod contention;
 mod device;
 mod gpu;
+mod grpc;
 mod http;
+mod inference;
 pub mod lanes;
 pub mod memory;
 mod phases;
@@ -63,7 +65,11 @@ pub fn span(view: &View<'_>, ending: &Ending, sources: &Sources<'_>, routes: &mu
 
     if let Some(request) = &job.request {
         let told = view.all.iter().find_map(|work| work.ended.as_ref()?.route.clone());
-        span.name = http::describe(request, job.response(), told, routes, &mut span.attributes);
+        span.name = if request.is_grpc {
+            grpc::describe(request, job.response(), routes, &mut span.attributes)
+        } else {
+            http::describe(request, job.response(), told, routes, &mut span.attributes)
+        };
     }
     span.failed = ending.outcome.is_some_and(Outcome::is_failure);
     if span.failed {
@@ -76,6 +82,7 @@ pub fn span(view: &View<'_>, ending: &Ending, sources: &Sources<'_>, routes: &mu
 
     span.attributes.set(if job.is_late { attr::LATE } else { attr::JOB }, true);
     span.attributes.set_known(attr::OUTCOME, ending.outcome.map(Outcome::as_str));
+    span.attributes.set_known(attr::USER_ID, job.user());
     if ending.incomplete || job.gpu.coverage.lossy || view.is_working() {
         span.attributes.set(attr::INCOMPLETE, true);
     }
@@ -101,6 +108,7 @@ pub fn span(view: &View<'_>, ending: &Ending, sources: &Sources<'_>, routes: &mu
             breakdown::add_parts(job, &usage, queue, &mut span);
         }
     }
+    inference::add(job, &mut span.attributes);
     Some(span)
 }
 
@@ -127,7 +135,6 @@ fn describe_gradio(view: &View<'_>, sources: &Sources<'_>, span: &mut Span) {
     span.attributes.set_known(attr::API_NAME, name);
     span.attributes.set_known(attr::VIA, job.call().map(|call| call.via.as_str()));
     span.attributes.set_known(attr::SESSION_ID, job.session().map(String::from));
-    span.attributes.set_known(attr::USER_ID, job.hook.user.clone());
     if let Some(batch) = view.main.iter().find(|work| work.members.len() > 1) {
         span.attributes.set(attr::BATCH_SIZE, batch.members.len());
         let others = batch.members.iter().filter(|member| member.span != job.context.span);
@@ -142,7 +149,7 @@ pub fn party(view: &View<'_>, functions: &FunctionNames) -> Party {
         Some(request) if !job.is_gradio() => routes::rough_name(request),
         _ => gradio_names(job, functions).1,
     };
-    let user = job.hook.user.clone().or(job.session().map(String::from));
+    let user = job.user().or(job.session().map(String::from));
     Party {
         trace_id: job.context.trace,
         span_id: job.context.span,

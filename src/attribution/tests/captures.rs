@@ -56,7 +56,7 @@ fn play_line(line: &str, number: u64, at: Nanos, site: &Arc<Site>, open: &mut Co
         }
         ("<", "body" | "chunk") => {
             let bytes = rest.replace("\\r", "\r").replace("\\n", "\n");
-            bytes.as_bytes().chunks(7).for_each(|piece| exchange.response_data(piece, &mut emit));
+            bytes.as_bytes().chunks(7).for_each(|piece| exchange.response_data(piece, at, &mut emit));
             has_length.then_some(End::Complete)
         }
         ("<", "end") => Some(End::Complete),

@@ -1,0 +1,32 @@
+//! gRPC over HTTP/2. Its messages are not read: only the call's status is.
+
+use http::request::Parts;
+use http::{HeaderMap, Version};
+use percent_encoding::percent_decode;
+
+use super::excerpt::Excerpt;
+use super::request::header;
+use crate::model::{Failure, GrpcStatus};
+
+/// A stream that load balancers keep open while nothing is being worked on.
+pub const HEALTH_WATCH: &str = "/grpc.health.v1.Health/Watch";
+
+/// gRPC-Web is not: it is ordinary HTTP, with its status in the body.
+pub fn is_call(head: &Parts) -> bool {
+    let rest = header(&head.headers, "content-type").and_then(|kind| kind.strip_prefix("application/grpc"));
+    head.version == Version::HTTP_2
+        && rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(['+', ';']))
+}
+
+/// From the trailers, or from the head of an answer that has nothing else.
+pub fn status(fields: &HeaderMap) -> Option<(GrpcStatus, Option<Failure>)> {
+    let status = header(fields, "grpc-status")?.parse().map_or(GrpcStatus::UNKNOWN, GrpcStatus);
+    // A refusal is not read: it may quote the request.
+    let may_tell = status.is_server_error() || status == GrpcStatus::RESOURCE_EXHAUSTED;
+    let failure = fields.get("grpc-message").filter(|_| may_tell).and_then(|message| {
+        let mut excerpt = Excerpt::default();
+        excerpt.feed(&percent_decode(message.as_bytes()).collect::<Vec<_>>());
+        excerpt.failure()
+    });
+    Some((status, failure))
+}
