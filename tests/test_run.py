@@ -132,7 +132,10 @@ def test_exec_reports_to_a_proxy_that_starts_later_and_restarts(rig):
     ("arguments", "environment", "remedy"),
     [
         (["--listen", "many"], {}, "a port from 0 to 65535"),
-        (["--upstream", "https://127.0.0.1:1"], {}, "Put TLS in front of gpuspan"),
+        (["--upstream", "grpc://127.0.0.1:1"], {}, "http:// or https://"),
+        (["--upstream", "https://127.0.0.1:1", "--upstream-ca", __file__], {}, "a file of PEM certificates"),
+        (["--upstream", "1", "--upstream-ca", __file__], {}, "Write it as https://"),
+        (["--user-header", "X-User: ann"], {}, "only a header's name"),
         (["--listen", "7", "--upstream", "7"], {}, "use `gpuspan run`"),
         (["--listn", "1"], {}, "a similar argument exists: '--listen'"),
         (["--listen"], {}, "See --help"),
