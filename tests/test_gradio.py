@@ -324,16 +324,16 @@ def test_the_job_is_found_in_jaeger_and_a_crash_is_told(rig, jaeger, way):
 
 @ways(since=4, fixture="way")
 def test_a_login(rig, way):
-    app = serve(rig, *way, variant="login")
+    app = serve(rig, *way, variant="login", GPUSPAN_USER_HEADER="X-User")
     direct = httpx.Client(base_url=app.app_url)
     direct.post("/login", data={"username": "ada", "password": "open-sesame"})
     # As a browser does, this session never asks the proxy for the config.
     session = Session(app.url, direct.get("/config").json())
     assert session.join("nap", "0").status_code == 401
-    session.http.headers["origin"] = app.url
+    session.http.headers.update({"origin": app.url, "x-user": "guest"})
     assert session.http.post("/login", data={"username": "ada", "password": "open-sesame"}).status_code == 200
     job = app.sink.take("gradio nap", session.call("nap", "0")[0])
-    assert job.attributes.get("user.id") == ("ada" if app.hooked else None)
+    assert job["user.id"] == ("ada" if app.hooked else "guest")
     for secret in ("open-sesame", *session.http.cookies.values()):
         assert secret not in "".join(app.sink.bodies)
 

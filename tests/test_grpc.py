@@ -110,6 +110,22 @@ def test_a_cancel_reaches_the_app(app):
     assert ending(app.sink.take("test.Model/Talk")) == ("cancelled", None, None)
 
 
+def test_a_deadline_that_passes_is_not_the_apps_failure(app):
+    said = queue.Queue()
+    calls = [app.channel.stream_stream("/test.Model/Talk")(iter(said.get, None), timeout=1) for _ in range(20)]
+    assert {call.code() for call in calls} == {grpc.StatusCode.DEADLINE_EXCEEDED}
+    for _ in calls:
+        said.put(None)
+    assert {ending(app.sink.take()) for _ in calls} == {("cancelled", None, None)}
+
+
+def test_nor_is_it_when_the_app_notices_first(app):
+    headers = {"content-type": "application/grpc", "te": "trailers", "grpc-timeout": "300m"}
+    with httpx.Client(http1=False, http2=True) as client:
+        answer = client.post(f"{app.url}/test.Model/Wait", headers=headers, content=bytes(5), timeout=20)
+    assert (answer.headers["grpc-status"], ending(app.sink.take())) == ("4", ("cancelled", None, None))
+
+
 def test_an_app_that_is_away_is_unavailable_and_is_found_again(rig):
     port = free_port()
     app = rig.gpuspan("proxy", "--upstream", port)

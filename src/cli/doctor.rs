@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fmt::Write as _;
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::Args;
@@ -17,6 +18,9 @@ pub struct DoctorOptions {
     /// Where the app listens [default: http://127.0.0.1:6006]
     #[arg(long, env = "GPUSPAN_UPSTREAM", value_name = "URL", value_parser = address::upstream)]
     upstream: Option<Target>,
+    /// For an https upstream: the PEM certificates to trust, in place of the system's
+    #[arg(long, env = "GPUSPAN_UPSTREAM_CA", value_name = "FILE")]
+    upstream_ca: Option<PathBuf>,
     #[command(flatten)]
     data: DataOptions,
     /// Print one JSON object
@@ -35,6 +39,7 @@ pub fn doctor(options: &DoctorOptions) -> Result<u8> {
     }
     let checks = doctor::examine(Setup {
         upstream: options.upstream.clone(),
+        upstream_ca: options.upstream_ca.clone(),
         data_dirs: sidecar::data_dirs(&options.data),
         python: options.python.clone(),
     })?;

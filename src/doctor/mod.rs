@@ -22,6 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Setup {
     /// `None` if the user named none.
     pub upstream: Option<Target>,
+    pub upstream_ca: Option<PathBuf>,
     /// The best first.
     pub data_dirs: Vec<PathBuf>,
     /// Empty if the user named none.
@@ -83,7 +84,8 @@ impl Verdict {
 pub fn examine(setup: Setup) -> io::Result<Vec<Check>> {
     let cuda = Timed::start(PATIENCE, driver::start_cuda)?;
     let survey = Timed::start(PATIENCE, survey::once)?;
-    let upstream = Timed::start(PATIENCE, move || network::upstream(setup.upstream))?;
+    let upstream =
+        Timed::start(PATIENCE, move || network::upstream(setup.upstream, setup.upstream_ca.as_deref()))?;
     let collector = Timed::start(PATIENCE, network::collector)?;
     let folder = Timed::start(PATIENCE, move || folder::prepare(&setup.data_dirs))?;
 

@@ -1,5 +1,6 @@
 //! The app and the collector.
 
+use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
@@ -10,29 +11,44 @@ use opentelemetry_sdk::trace::SpanExporter;
 use super::Verdict;
 use crate::export::transport::{self, Transport};
 use crate::model::{MAX_TEXT_BYTES, clip};
-use crate::proxy::Target;
+use crate::proxy::knock::{Greeting, knock};
+use crate::proxy::{Failure, Target, Upstream};
 
-pub const UPSTREAM_REMEDY: &str = "Start the app, or give --upstream the address where it serves plain HTTP";
+pub const UPSTREAM_REMEDY: &str =
+    "Start the app, or give --upstream its address, with https:// if it serves TLS";
 pub const COLLECTOR_REMEDY: &str = "Check that it runs, and OTEL_EXPORTER_OTLP_ENDPOINT, _PROTOCOL and _HEADERS. \
                                     Port 4317 is usually grpc, and 4318 http/protobuf";
-const DEFAULT_UPSTREAM: &str = "127.0.0.1:6006";
+const DEFAULT_PORT: u16 = 6006;
 
-pub fn upstream(named: Option<Target>) -> Verdict {
-    let url = format!("http://{}/", named.as_ref().map_or(DEFAULT_UPSTREAM.to_owned(), Target::authority));
-    let client = reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]);
-    let client = client.redirect(reqwest::redirect::Policy::none()).build();
-    match client.and_then(|client| client.get(&url).send()).map(|answer| answer.status()) {
-        Ok(status) if status.is_server_error() => {
+pub fn upstream(named: Option<Target>, ca_file: Option<&Path>) -> Verdict {
+    let default = || Target { hosts: vec!["127.0.0.1".to_owned()], port: DEFAULT_PORT, tls_name: None };
+    let upstream = match Upstream::new(named.clone().unwrap_or_else(default), ca_file) {
+        Ok(upstream) => upstream,
+        Err(error) => return Verdict::fault_from(&error.to_string(), UPSTREAM_REMEDY),
+    };
+    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => runtime,
+        Err(error) => return Verdict::unchecked(&format!("no connection could be made ({error})")),
+    };
+    let url = format!("{}/", upstream.target.url());
+    match runtime.block_on(knock(&upstream)) {
+        Ok(Greeting::Http(status)) if status.is_server_error() => {
             Verdict::warning(format!("{url} answers {status}"), "Look at the app's log")
         }
-        Ok(status) => Verdict::ok(format!("{url} answers {status}")),
-        Err(error) if error.is_connect() && named.is_none() => Verdict::warning(
+        Ok(Greeting::Http(status)) => Verdict::ok(format!("{url} answers {status}")),
+        Ok(Greeting::GrpcOnly) => Verdict::ok(format!("{url} answers gRPC only")),
+        Err(Failure::Unreachable(_)) if named.is_none() => Verdict::warning(
             format!("nothing listens at {url}"),
             "That is as it should be before `run` starts the app; if it has another port, give --upstream",
         ),
-        Err(error) => {
-            let what = if error.is_connect() { "cannot connect to" } else { "no HTTP answer from" };
-            Verdict::fault(format!("{what} {url}: {}", root_cause(&error)), UPSTREAM_REMEDY)
+        Err(Failure::Unreachable(error)) => {
+            Verdict::fault(format!("cannot connect to {url}: {error}"), UPSTREAM_REMEDY)
+        }
+        Err(Failure::Insecure(refusal)) => {
+            Verdict::fault(format!("no secure connection to {url}: {}", refusal.cause), refusal.remedy)
+        }
+        Err(Failure::Broken(error)) => {
+            Verdict::fault(format!("no HTTP answer from {url}: {}", root_cause(&error)), UPSTREAM_REMEDY)
         }
     }
 }

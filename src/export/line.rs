@@ -11,7 +11,8 @@ pub fn text(record: &Record) -> String {
     let status = attributes
         .number(attr::STATUS_CODE)
         .filter(|status| *status >= 300.0)
-        .map(|status| status.to_string());
+        .map(|status| status.to_string())
+        .or(attributes.text(attr::RPC_STATUS_CODE).filter(|status| *status != "OK").map(str::to_owned));
     parts.push(match attributes.text(attr::ERROR_TYPE).or(status.as_deref()) {
         Some(detail) => format!("{outcome} ({detail})"),
         None => outcome.to_owned(),

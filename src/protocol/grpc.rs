@@ -1,5 +1,7 @@
 //! gRPC over HTTP/2. Its messages are not read: only the call's status is.
 
+use std::time::Duration;
+
 use http::request::Parts;
 use http::{HeaderMap, Version};
 use percent_encoding::percent_decode;
@@ -16,6 +18,22 @@ pub fn is_call(head: &Parts) -> bool {
     let rest = header(&head.headers, "content-type").and_then(|kind| kind.strip_prefix("application/grpc"));
     head.version == Version::HTTP_2
         && rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(['+', ';']))
+}
+
+/// How long the client will wait.
+pub fn timeout(headers: &HeaderMap) -> Option<Duration> {
+    let text = header(headers, "grpc-timeout")?;
+    let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let unit = match unit {
+        "H" => Duration::from_secs(3600),
+        "M" => Duration::from_secs(60),
+        "S" => Duration::from_secs(1),
+        "m" => Duration::from_millis(1),
+        "u" => Duration::from_micros(1),
+        "n" => Duration::from_nanos(1),
+        _ => return None,
+    };
+    unit.checked_mul(count.parse().ok()?)
 }
 
 /// From the trailers, or from the head of an answer that has nothing else.

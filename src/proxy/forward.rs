@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::{Arc, PoisonError};
+use std::time::Instant;
 
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
@@ -69,8 +70,10 @@ pub async fn forward(
     let is_endless = is_socket
         || exchange.gradio().is_some_and(|matched| matches!(matched.route, Route::Idle | Route::McpStream));
     let lookup = exchange.gradio().and_then(|matched| Lookup::new(matched, &head.headers));
+    let timeout = grpc::timeout(&head.headers).filter(|_| is_grpc);
+    let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let guard = Guard {
-        watch: Watch::new(proxy.clone(), exchange, lookup),
+        watch: Watch::new(proxy.clone(), exchange, lookup, deadline),
         _in_flight: (!is_endless).then(|| proxy.in_flight.token()),
     };
 
@@ -86,6 +89,9 @@ pub async fn forward(
     }
     let mut reply = match answer {
         Ok(response) => relay(response, span, guard, client_upgrade),
+        Err(Failure::Broken(_)) if guard.watch.is_overdue() => {
+            trailers_only(GrpcStatus::DEADLINE_EXCEEDED, "Deadline exceeded").map(Either::Right)
+        }
         Err(failure) => bad_gateway(&failure, &guard.watch, is_grpc),
     };
     let trace = HeaderValue::try_from(trace.to_string()).expect("hexadecimal is a valid header");
@@ -147,8 +153,11 @@ fn bad_gateway(failure: &Failure, watch: &Watch, is_grpc: bool) -> Reply {
             "The app behind gpuspan closed the connection without a valid answer. Its log may say why.\n",
         ),
     };
-    let mut reply =
-        if is_grpc { unavailable(text) } else { plain_text(StatusCode::BAD_GATEWAY, text.into()) };
+    let mut reply = if is_grpc {
+        trailers_only(GrpcStatus::UNAVAILABLE, text)
+    } else {
+        plain_text(StatusCode::BAD_GATEWAY, text.into())
+    };
     if matches!(failure, Failure::Unreachable(_)) && !is_grpc {
         reply.headers_mut().insert(RETRY_AFTER, HeaderValue::from(2));
     }
@@ -157,12 +166,12 @@ fn bad_gateway(failure: &Failure, watch: &Watch, is_grpc: bool) -> Reply {
     reply.map(Either::Right)
 }
 
-/// gRPC's 502: a head that is also the trailers.
-fn unavailable(text: &'static str) -> Response<Full<Bytes>> {
+/// A gRPC answer whose head is also its trailers.
+fn trailers_only(status: GrpcStatus, text: &'static str) -> Response<Full<Bytes>> {
     let mut response = Response::new(Full::default());
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-    headers.insert("grpc-status", u16::from(GrpcStatus::UNAVAILABLE.0).into());
+    headers.insert("grpc-status", u16::from(status.0).into());
     headers.insert("grpc-message", HeaderValue::from_static(text.trim_end()));
     response
 }

@@ -3,6 +3,7 @@
 mod body;
 mod forward;
 mod headers;
+pub mod knock;
 mod names;
 mod sockets;
 mod tls;
@@ -25,7 +26,7 @@ use tokio_util::task::TaskTracker;
 use self::names::Names;
 use self::sockets::Lingering;
 use self::upstream::Channel;
-pub use self::upstream::{Target, Upstream};
+pub use self::upstream::{Failure, Target, Upstream};
 use crate::bus::Bus;
 use crate::model::SpanContext;
 use crate::protocol::gradio::Site;

@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
 
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
@@ -17,11 +18,22 @@ struct Shared {
     proxy: Arc<Proxy>,
     exchange: Mutex<Option<Exchange>>,
     lookup: Option<Lookup>,
+    /// A gRPC client's.
+    deadline: Option<Instant>,
 }
 
 impl Watch {
-    pub fn new(proxy: Arc<Proxy>, exchange: Exchange, lookup: Option<Lookup>) -> Self {
-        Self(Arc::new(Shared { proxy, exchange: Mutex::new(Some(exchange)), lookup }))
+    pub fn new(
+        proxy: Arc<Proxy>,
+        exchange: Exchange,
+        lookup: Option<Lookup>,
+        deadline: Option<Instant>,
+    ) -> Self {
+        Self(Arc::new(Shared { proxy, exchange: Mutex::new(Some(exchange)), lookup, deadline }))
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        self.0.deadline.is_some_and(|deadline| deadline <= Instant::now())
     }
 
     /// Does nothing once the exchange has ended.
@@ -30,12 +42,14 @@ impl Watch {
     }
 
     pub fn end(&self, end: End) {
+        // Both sides reset a call at its deadline, and either may be first.
+        let end = if end == End::Broken && self.is_overdue() { End::ClientLeft } else { end };
         self.with_slot(|slot, mut emit| slot.take().map(|exchange| exchange.close(end, &mut emit)));
     }
 
     /// A fault in reading the traffic must not break the traffic.
     fn with_slot(&self, body: impl FnOnce(&mut Option<Exchange>, &mut dyn FnMut(Fact)) -> Option<()>) {
-        let Shared { proxy, exchange, lookup } = &*self.0;
+        let Shared { proxy, exchange, lookup, .. } = &*self.0;
         let mut slot = exchange.lock().unwrap_or_else(PoisonError::into_inner);
         let mut emit = |fact| {
             proxy.names.consider(&fact, lookup.as_ref(), proxy);

@@ -12,6 +12,7 @@ class Service:
         methods = {
             "Echo": grpc.unary_unary_rpc_method_handler(self._echo),
             "Fail": grpc.unary_unary_rpc_method_handler(self._fail),
+            "Wait": grpc.unary_unary_rpc_method_handler(self._wait),
             "Talk": grpc.stream_stream_rpc_method_handler(self._talk),
         }
         handler = grpc.method_handlers_generic_handler("test.Model", methods)
@@ -33,6 +34,11 @@ class Service:
     def _fail(self, message, context):
         code, _, text = message.decode().partition(" ")
         context.abort(grpc.StatusCode[code], text)
+
+    def _wait(self, message, context):
+        context.add_callback(self.was_hung_up_on.set)
+        self.was_hung_up_on.wait(20)
+        return message
 
     def _talk(self, messages, context):
         context.add_callback(self.was_hung_up_on.set)
