@@ -1,7 +1,10 @@
 """HTTP/2 and gRPC through the proxy, with real clients and a real grpcio server."""
 
+import contextlib
 import queue
 import signal
+import socket
+import threading
 
 import grpc
 import httpx
@@ -110,20 +113,32 @@ def test_a_cancel_reaches_the_app(app):
     assert ending(app.sink.take("test.Model/Talk")) == ("cancelled", None, None)
 
 
-def test_a_deadline_that_passes_is_not_the_apps_failure(app):
-    said = queue.Queue()
-    calls = [app.channel.stream_stream("/test.Model/Talk")(iter(said.get, None), timeout=1) for _ in range(20)]
-    assert {call.code() for call in calls} == {grpc.StatusCode.DEADLINE_EXCEEDED}
-    for _ in calls:
-        said.put(None)
-    assert {ending(app.sink.take()) for _ in calls} == {("cancelled", None, None)}
-
-
-def test_nor_is_it_when_the_app_notices_first(app):
-    headers = {"content-type": "application/grpc", "te": "trailers", "grpc-timeout": "300m"}
+def outwait(app, timeout):
+    """Unlike a gRPC client, this one does not hang up at its deadline."""
+    headers = {"content-type": "application/grpc", "te": "trailers", "grpc-timeout": timeout}
     with httpx.Client(http1=False, http2=True) as client:
         answer = client.post(f"{app.url}/test.Model/Wait", headers=headers, content=bytes(5), timeout=20)
-    assert (answer.headers["grpc-status"], ending(app.sink.take())) == ("4", ("cancelled", None, None))
+    return answer.headers["grpc-status"], ending(app.sink.take())
+
+
+def test_the_deadline_reaches_the_app(app):
+    assert outwait(app, "300m") == ("4", ("error", "DEADLINE_EXCEEDED", "DEADLINE_EXCEEDED"))
+
+
+def test_a_call_that_is_broken_off_has_failed_only_before_its_deadline(rig):
+    listener = rig.enter_context(socket.create_server(("127.0.0.1", 0)))
+
+    def hang_up():
+        with contextlib.suppress(OSError):
+            while True:
+                with listener.accept()[0] as connection:
+                    connection.recv(1)
+
+    rig.callback(listener.shutdown, socket.SHUT_RDWR)
+    threading.Thread(target=hang_up, daemon=True).start()
+    app = rig.gpuspan("proxy", "--upstream", listener.getsockname()[1])
+    assert outwait(app, "1H") == ("14", ("error", "UNAVAILABLE", "upstream_reset"))
+    assert outwait(app, "1n") == ("4", ("cancelled", None, None))
 
 
 def test_an_app_that_is_away_is_unavailable_and_is_found_again(rig):

@@ -10,6 +10,9 @@ from support import llama
 from support.processes import Rig
 from support.recordings import replay
 
+# The client frowns on the completions API, which servers still offer.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 STORY = [{"role": "user", "content": "Tell me a long story about a walrus."}]
 
