@@ -43,11 +43,11 @@ pub fn main() -> ExitCode {
         }
     };
     // `exec` and the keeper leave no thread to write a queued line.
-    let _log = log::start(matches!(command, Command::Run { .. } | Command::Proxy(_)));
+    let _log = log::start(matches!(command, Command::Run { .. } | Command::Proxy { .. }));
     let status = match command {
         Command::Run { sidecar, probe, restart, app } => run::run(&sidecar, &probe, restart, &app.command),
-        Command::Proxy(options) => run::proxy(&options),
-        Command::Exec { data, probe, app } => run::exec(&data, &probe, &app.command),
+        Command::Proxy { sidecar, socket } => run::proxy(&sidecar, &socket),
+        Command::Exec { data, socket, probe, app } => run::exec(&data, &socket, &probe, &app.command),
         Command::Requests(options) => requests::requests(options),
         Command::Show(options) => show::show(&options),
         Command::Incidents(options) => incidents::incidents(&options),

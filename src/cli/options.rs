@@ -52,11 +52,18 @@ pub enum Command {
         app: App,
     },
     /// Proxy to an app that is already running
-    Proxy(SidecarOptions),
-    /// Start the app with the probe, for a `proxy` that runs apart with the same --data-dir
+    Proxy {
+        #[command(flatten)]
+        sidecar: SidecarOptions,
+        #[command(flatten)]
+        socket: SocketOptions,
+    },
+    /// Start the app with the probe, for a `proxy` that runs apart with the same --data-dir or --socket
     Exec {
         #[command(flatten)]
         data: DataOptions,
+        #[command(flatten)]
+        socket: SocketOptions,
         #[command(flatten)]
         probe: ProbeOptions,
         #[command(flatten)]
@@ -150,6 +157,13 @@ pub struct DataOptions {
     /// For the history, the probe and its socket [default: $XDG_STATE_HOME/gpuspan]
     #[arg(long, env = "GPUSPAN_DATA_DIR", value_name = "FOLDER")]
     pub data_dir: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct SocketOptions {
+    /// Where `exec` and `proxy` meet. The owner and the group of its folder may connect [default: in --data-dir]
+    #[arg(long, env = "GPUSPAN_SOCKET", value_name = "PATH")]
+    pub socket: Option<PathBuf>,
 }
 
 #[derive(Args)]

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use anyhow::{Result, bail};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::address;
-use super::options::{DataOptions, ProbeOptions, SidecarOptions};
+use super::options::{DataOptions, ProbeOptions, SidecarOptions, SocketOptions};
 use super::sidecar::{self, Sidecar, drain, in_data_dir};
 use super::supervise::Supervisor;
 use crate::instrument::environment::Instrumentation;
@@ -78,7 +79,19 @@ pub fn run(options: &SidecarOptions, probe: &ProbeOptions, restarts: bool, app: 
     })
 }
 
-pub fn proxy(options: &SidecarOptions) -> Result<u8> {
+fn chosen_socket(options: &SocketOptions) -> Result<Option<PathBuf>> {
+    let checked = |path| listener::shared_path(path).map_err(|error| unusable_socket(path, &error));
+    options.socket.as_deref().map(checked).transpose()
+}
+
+fn unusable_socket(path: &Path, error: &io::Error) -> anyhow::Error {
+    anyhow::anyhow!(
+        "cannot use the socket {path:?}: {error}. Give --socket a name of its own in a folder made with \
+         `install -d -m 2750 -o PROXY_USER -g APP_GROUP FOLDER`"
+    )
+}
+
+pub fn proxy(options: &SidecarOptions, socket: &SocketOptions) -> Result<u8> {
     if address::reaches(&options.upstream, options.listen) {
         bail!(
             "--listen and --upstream are the same port. Change one, or use `gpuspan run`, which can move the app"
@@ -86,18 +99,28 @@ pub fn proxy(options: &SidecarOptions) -> Result<u8> {
     }
     let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
     sidecar::raise_file_limit();
+    let chosen = chosen_socket(socket)?;
+    let lacking = if chosen.is_some() { "no history" } else { "no history, and no socket for `exec`" };
     let data_dir = in_data_dir(&options.data, |folder| Ok(folder.to_owned()))
-        .inspect_err(|error| tracing::warn!("{error}. Going on with no history, and no socket for `exec`"))
+        .inspect_err(|error| tracing::warn!("{error}. Going on with {lacking}"))
         .ok();
     let sidecar =
         Sidecar::start(sidecar::runtime()?, options, data_dir.as_deref(), options.upstream.clone())?;
-    let socket = data_dir.map(|folder| folder.join(SHARED_SOCKET)).map(|path| {
-        listener::listen(path.clone(), sidecar.bus.clone(), sidecar.salt).inspect_err(|error| {
-            tracing::warn!(
-                "cannot listen on {path:?}: {error}. Each `proxy` needs its own --data-dir. Going on, but an app under `exec` cannot report here"
-            )
-        })
-    });
+    let listen = |path: &Path| listener::listen(path.to_owned(), sidecar.bus.clone(), sidecar.salt);
+    let socket = match chosen {
+        Some(path) => {
+            let shared = listen(&path).and_then(|socket| socket.admit_group().map(|()| socket));
+            Some(shared.map_err(|error| unusable_socket(&path, &error))?)
+        }
+        None => data_dir.map(|folder| folder.join(SHARED_SOCKET)).and_then(|path| {
+            let warn = |error: &io::Error| {
+                tracing::warn!(
+                    "cannot listen on {path:?}: {error}. Each `proxy` needs its own --data-dir. Going on, but an app under `exec` cannot report here"
+                )
+            };
+            listen(&path).inspect_err(warn).ok()
+        }),
+    };
 
     signals.forever().next();
     let (insist, insisted) = tokio::sync::oneshot::channel();
@@ -116,13 +139,19 @@ pub fn proxy(options: &SidecarOptions) -> Result<u8> {
 }
 
 /// Returns only if the app cannot be started.
-pub fn exec(data: &DataOptions, probe: &ProbeOptions, app: &[OsString]) -> Result<u8> {
-    let (socket, assets) =
+pub fn exec(
+    data: &DataOptions,
+    socket: &SocketOptions,
+    probe: &ProbeOptions,
+    app: &[OsString],
+) -> Result<u8> {
+    let chosen = chosen_socket(socket)?;
+    let (usual, assets) =
         in_data_dir(data, |folder| Ok((folder.join(SHARED_SOCKET), assets::unpack(folder)?)))?;
     let mut command = Command::new(&app[0]);
     Instrumentation {
         assets: &assets,
-        socket: &socket,
+        socket: &chosen.unwrap_or(usual),
         timing: probe.timing,
         stages: &probe.stages,
         move_port: None,

@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::io::{self, BufReader, ErrorKind, Read};
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -24,12 +24,38 @@ impl Socket {
     pub fn path(&self) -> &Path {
         &self.0
     }
+
+    /// Lets the group of its folder connect, if that group may enter the folder.
+    pub fn admit_group(&self) -> io::Result<()> {
+        let folder = self.0.parent().unwrap_or(&self.0).metadata()?;
+        if folder.mode() & 0o010 == 0 {
+            return Ok(());
+        }
+        std::os::unix::fs::lchown(&self.0, None, Some(folder.gid()))?;
+        fs::set_permissions(&self.0, Permissions::from_mode(0o660))
+    }
 }
 
 impl Drop for Socket {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.0);
     }
+}
+
+/// The absolute form of a path that the operator chose. Its folder decides who takes part: a
+/// stranger could otherwise listen there first, and be told the app's sessions.
+pub fn shared_path(path: &Path) -> io::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    let (folder, name) = (path.parent().zip(path.file_name()))
+        .filter(|_| !path.is_dir())
+        .ok_or_else(|| io::Error::other("it is a folder"))?;
+    let folder = folder.canonicalize()?;
+    if folder.metadata()?.mode() & 0o007 != 0 {
+        return Err(io::Error::other("its folder is open to all users"));
+    }
+    rustix::fs::access(&folder, rustix::fs::Access::EXEC_OK)
+        .map_err(|_| io::Error::other("this user may not enter its folder"))?;
+    Ok(folder.join(name))
 }
 
 pub fn listen(path: PathBuf, bus: Bus, salt: Salt) -> io::Result<Socket> {
