@@ -24,6 +24,19 @@ make_venv() {
     cp "$2" "$venv/requirements.txt"
 }
 
+# Unpacked, since installing the package would start a service. Its own package lists need no root.
+unpack_prometheus() (
+    folder=$(mktemp -d) && trap 'rm -rf "$folder"' EXIT && cd "$folder"
+    mkdir -p lists/partial "$cache/bin"
+    apt=(apt-get -qq -o "Dir::State::Lists=$folder/lists" -o "Dir::Cache=$folder" -o "APT::Sandbox::User=$(id -un)")
+    "${apt[@]}" update
+    "${apt[@]}" download prometheus
+    # Later releases have it in a package of its own.
+    dpkg-deb --contents prometheus_*.deb | grep bin/promtool >/dev/null || "${apt[@]}" download promtool
+    for package in *.deb; do dpkg-deb --extract "$package" .; done
+    cp usr/bin/prometheus usr/bin/promtool "$cache/bin"
+)
+
 # Builds the release binary, or the targets that the arguments name, and sets $gpuspan to it.
 build_gpuspan() {
     need cargo "Install Rust from https://rustup.rs."

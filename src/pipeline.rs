@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use crate::attribution::Engine;
 use crate::bus::Inbox;
 use crate::clock;
+use crate::export::metrics::{Health, Metrics};
 use crate::export::otlp::Otlp;
 use crate::export::{line, recording};
 use crate::model::{Event, Fact, Live, Losses, Output, ProbeEvent, printable};
@@ -107,6 +108,8 @@ impl Worker {
             self.tick(inbox);
         }
         self.engine.finish(&mut |output| self.outlets.deliver(output));
+        self.show(inbox);
+        let last_metrics = self.outlets.metrics.flush();
         line::background(self.engine.background()).inspect(|line| tracing::info!("{line}"));
         if let Some(Err(error)) = self.recorder.take().map(recording::Writer::finish) {
             tracing::warn!("the recording lacks its end: {error}");
@@ -115,6 +118,7 @@ impl Worker {
         self.losses.history =
             self.outlets.history.take().map_or(0, |history| history.shut_down(STORE_PATIENCE));
         self.losses.spans = self.outlets.otlp.take().map_or(0, |otlp| otlp.shut_down(FLUSH_PATIENCE));
+        last_metrics.wait();
         if self.losses != reported.1 {
             report(self.losses);
         }
@@ -128,18 +132,34 @@ impl Worker {
         self.handle(Event { at: clock::now(), fact: Fact::Tick });
         self.has_jobs.store(self.engine.has_jobs(), Ordering::Relaxed);
         if self.shown_at.elapsed() >= LIVE_REFRESH {
-            self.shown_at = Instant::now();
-            let live = Live {
-                has_hook: self.hook_is_present.load(Ordering::Relaxed),
-                losses: self.losses,
-                ..self.engine.live()
-            };
-            *self.live.lock().unwrap_or_else(PoisonError::into_inner) = live;
+            self.show(inbox);
         }
+    }
+
+    fn show(&mut self, inbox: &Inbox) {
+        self.shown_at = Instant::now();
+        let live = Live {
+            has_hook: self.hook_is_present.load(Ordering::Relaxed),
+            losses: self.losses,
+            ..self.engine.live()
+        };
+        let Outlets { otlp, history, metrics } = &mut self.outlets;
+        let (events, probe_events) = inbox.queued();
+        let queues = [
+            ("events", Some(events)),
+            ("probe_events", Some(probe_events)),
+            ("spans", otlp.as_ref().map(Otlp::queued)),
+            ("history", history.as_ref().map(store::Writer::queued)),
+        ];
+        metrics.publish(Health::new(&live, &queues, otlp.as_ref().and_then(Otlp::works)));
+        *self.live.lock().unwrap_or_else(PoisonError::into_inner) = live;
     }
 
     fn handle(&mut self, event: Event) {
         self.record(|recorder| recorder.write(&event));
+        if let Fact::Device(told) = &event.fact {
+            self.outlets.metrics.device_event(event.at, told);
+        }
         if let Fact::Probe { event, .. } = &event.fact {
             match **event {
                 ProbeEvent::Queued { .. } | ProbeEvent::Began { .. } => {
@@ -175,10 +195,12 @@ impl Worker {
 pub struct Outlets {
     pub otlp: Option<Otlp>,
     pub history: Option<store::Writer>,
+    pub metrics: Metrics,
 }
 
 impl Outlets {
     fn deliver(&mut self, output: Output) {
+        self.metrics.count(&output);
         match &output {
             Output::Job(job) => {
                 if self.otlp.as_mut().is_none_or(|otlp| otlp.send(&job.record)) {

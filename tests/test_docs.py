@@ -13,6 +13,14 @@ def test_every_attribute_is_described():
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 
+def test_every_metric_is_described():
+    source = "".join(path.read_text() for path in ROOT.glob("src/export/metrics/*.rs"))
+    names = re.findall(r'Metric\(\s*"(.+?)"', source)
+    manual = (ROOT / "docs/metrics.md").read_text()
+    assert len(names) > 30
+    assert [name for name in names if f"| `{name}` |" not in manual] == []
+
+
 def options_of(*command):
     """Those of its subcommands too."""
     usage = gpuspan(*command, "--help").stdout

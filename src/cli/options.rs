@@ -122,7 +122,7 @@ pub struct SidecarOptions {
     /// The request header that names the user. One that carries a secret is hashed
     #[arg(long, env = "GPUSPAN_USER_HEADER", value_name = "NAME")]
     pub user_header: Option<UserHeader>,
-    /// Where the dashboard and /healthz are served; port 0 picks a free one [default: 127.0.0.1:6008]
+    /// Where the dashboard, /metrics and /healthz are served; port 0 picks a free one [default: 127.0.0.1:6008]
     #[arg(long, env = "GPUSPAN_ADMIN", value_name = "ADDRESS", value_parser = address::listen)]
     pub admin: Option<SocketAddr>,
     #[command(flatten)]

@@ -21,6 +21,7 @@ use crate::dashboard::{DEMO, Source};
 use crate::export::line;
 use crate::export::otlp::{self, Otlp};
 use crate::export::recording::{ReadError, Reader};
+use crate::export::resource;
 use crate::model::{Incident, Nanos, Output, Row, SpanId, printable};
 use crate::store;
 
@@ -34,7 +35,7 @@ pub fn replay(options: &ReplayOptions) -> Result<u8> {
     if is_bare || options.serves || options.admin.is_some() {
         return serve(recording, &runtime, options);
     }
-    let otlp = Otlp::from_env(runtime.handle())?;
+    let otlp = Otlp::from_env(runtime.handle(), &resource::service())?;
     let mut printer =
         Printer { out: BufWriter::new(io::stdout().lock()), options, rows: 0, incidents: BTreeMap::new() };
     let history = options.data_dir.as_deref().map(start_history).transpose()?;
@@ -73,7 +74,8 @@ fn serve(recording: Recording, runtime: &Runtime, options: &ReplayOptions) -> Re
     let file_name = options.file.as_deref().and_then(Path::file_name);
     let name = file_name.map_or("built-in example".into(), OsStr::to_string_lossy).into_owned();
     // Someone who only wants to look has not asked for traces in a back end that happens to run.
-    let otlp = if otlp::has_endpoint() { Otlp::from_env(runtime.handle())? } else { None };
+    let otlp =
+        if otlp::has_endpoint() { Otlp::from_env(runtime.handle(), &resource::service())? } else { None };
     let lost = recording.play(otlp, Some(store::Writer::start(path.clone(), None)?), &stop, |_| {})?;
     if lost > 0 {
         tracing::warn!("{}", not_exported(lost));

@@ -16,9 +16,10 @@ use super::options::{DataOptions, SidecarOptions};
 use crate::bus::{self, Bus};
 use crate::dashboard::Source;
 use crate::device;
+use crate::export::metrics::Metrics;
 use crate::export::otlp::Otlp;
-use crate::export::recording;
 use crate::export::spans::Sampler;
+use crate::export::{recording, resource};
 use crate::host::log_file::LogFiles;
 use crate::host::oom::OomKills;
 use crate::instrument::assets::private_folder;
@@ -72,7 +73,8 @@ impl Sidecar {
             }
             bound => Some(bound?),
         };
-        let otlp = Otlp::from_env(runtime.handle())?;
+        let resource = resource::instance();
+        let otlp = Otlp::from_env(runtime.handle(), &resource)?;
         let recorder = options.record.as_ref().map(|path| {
             recording::Writer::create(path)
                 .map_err(|error| anyhow!("cannot record to {path:?}: {error}. Give --record a new file"))
@@ -83,7 +85,9 @@ impl Sidecar {
         let history_path = data_dir.filter(|_| limits.bytes > 0).map(store::path_in);
         let history =
             history_path.clone().map(|path| store::Writer::start(path, Some(limits))).transpose()?;
-        let pipeline = Pipeline::start(inbox, Outlets { otlp, history }, recorder)?;
+        let metrics = Metrics::start(runtime.handle(), &resource)?;
+        let page = metrics.page();
+        let pipeline = Pipeline::start(inbox, Outlets { otlp, history, metrics }, recorder)?;
         let log_files = LogFiles::follow(&options.log_files, &bus)?;
         let oom_kills = OomKills::watch(bus.clone())?;
 
@@ -91,7 +95,7 @@ impl Sidecar {
         tracing::info!("listening on http://{address}, in front of {}", upstream.target.url());
         if let Some(listener) = admin_listener {
             tracing::info!("health check on http://{}/healthz", listener.local_addr()?);
-            let source = Source::Live(pipeline.live.clone());
+            let source = Source::Live(pipeline.live.clone(), page);
             dashboard::start(&runtime, listener, &options.dashboard, source, history_path)?;
         }
         options.price_per_hour.inspect(|price| bus.send(Fact::Price(*price)));

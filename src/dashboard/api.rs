@@ -58,7 +58,7 @@ fn status(dashboard: &Dashboard, _: &Query) -> Result<Reply, Failure> {
     let (devices, extent, latest) = found.unwrap_or_default();
     let recording = match &dashboard.source {
         Source::Recording(name) => Some(name),
-        Source::Live(_) => None,
+        Source::Live(..) => None,
     };
     reply::json(&json!({
         "recording": recording,

@@ -1,4 +1,4 @@
-//! The admin port: `/healthz`, the dashboard's page, and the `/api/` routes that only it and `top` call.
+//! The admin port: `/healthz`, `/metrics`, the dashboard's page, and the `/api/` routes that only it and `top` call.
 
 mod api;
 mod assets;
@@ -9,7 +9,7 @@ mod timeline;
 
 use std::convert::Infallible;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
 use http::{Method, Request, StatusCode};
@@ -22,6 +22,7 @@ use tokio::sync::Semaphore;
 pub use self::guard::Guard;
 use self::query::Query;
 use self::reply::{Failure, Reply};
+use crate::export::metrics::Page;
 use crate::model::Live;
 use crate::proxy;
 
@@ -34,8 +35,11 @@ const MAX_QUERIES: usize = 2;
 const TURN_PATIENCE: Duration = Duration::from_secs(10);
 const MAX_BUFFER_BYTES: usize = 64 * 1024;
 
+/// Apart from the queries' turns, so that a busy dashboard leaves no gap in the metrics.
+static SCRAPE_TURN: LazyLock<Arc<Semaphore>> = LazyLock::new(|| Arc::new(Semaphore::new(1)));
+
 pub enum Source {
-    Live(Arc<Mutex<Live>>),
+    Live(Arc<Mutex<Live>>, Page),
     /// By its name.
     Recording(String),
 }
@@ -83,6 +87,7 @@ impl Dashboard {
         // Every route from here on is guarded.
         match path {
             "/" => Ok(assets::page()),
+            "/metrics" => in_turn(SCRAPE_TURN.clone(), move || self.metrics()).await,
             "/api/live" => reply::json(&self.live()),
             _ => match path.strip_prefix("/api/").and_then(api::route) {
                 Some(route) => in_turn(turns, move || route(&self, &query)).await,
@@ -91,9 +96,19 @@ impl Dashboard {
         }
     }
 
+    fn metrics(&self) -> Result<Reply, Failure> {
+        let Source::Live(_, page) = &self.source else {
+            return Err(Failure::new(
+                StatusCode::NOT_FOUND,
+                "A recording has no metrics. Use `run` or `proxy`.",
+            ));
+        };
+        Ok(reply::of_type(Page::CONTENT_TYPE, page.render().map_err(Failure::bug)?))
+    }
+
     fn live(&self) -> Option<Live> {
         match &self.source {
-            Source::Live(live) => Some(live.lock().unwrap_or_else(PoisonError::into_inner).clone()),
+            Source::Live(live, _) => Some(live.lock().unwrap_or_else(PoisonError::into_inner).clone()),
             Source::Recording(_) => None,
         }
     }

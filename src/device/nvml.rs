@@ -129,6 +129,7 @@ impl Vendor for Nvidia<'_> {
                     .map(|memory| memory.total),
                 utilization_window: device.and_then(utilization_window).unwrap_or(USUAL_UTILIZATION_WINDOW),
                 power_window: if is_instant { INSTANT_POWER_WINDOW } else { SECOND },
+                power_limit_mw: device.and_then(|device| device.enforced_power_limit().ok()),
             });
         }
         Ok(devices)

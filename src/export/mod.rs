@@ -2,8 +2,10 @@
 
 pub mod chrome;
 pub mod line;
+pub mod metrics;
 pub mod otlp;
 pub mod recording;
+pub mod resource;
 pub mod sheets;
 pub mod spans;
 pub mod transport;

@@ -1,11 +1,9 @@
 //! Sends records to an OTLP back end, if there is one, and counts what does not arrive.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use opentelemetry::Key;
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{
@@ -77,7 +75,7 @@ pub struct Otlp {
 
 impl Otlp {
     /// `None` if export is switched off.
-    pub fn from_env(runtime: &tokio::runtime::Handle) -> Result<Option<Self>, Error> {
+    pub fn from_env(runtime: &tokio::runtime::Handle, resource: &Resource) -> Result<Option<Self>, Error> {
         let exporters = transport::exporters()?;
         if !exporters.otlp {
             return Ok(None);
@@ -95,7 +93,7 @@ impl Otlp {
         let health = Arc::<Health>::default();
         let counting = Counting { inner: exporter, endpoint: endpoint.clone(), health: health.clone() };
         let mut processor = BatchSpanProcessor::new(counting, batching.build());
-        processor.set_resource(&resource());
+        processor.set_resource(resource);
         let mut otlp = Self {
             processor,
             converter: Converter::from_env(),
@@ -125,11 +123,7 @@ impl Otlp {
             return false;
         }
         self.knocked_at = Some(Instant::now());
-        let addresses =
-            [SocketAddr::from((Ipv4Addr::LOCALHOST, port)), SocketAddr::from((Ipv6Addr::LOCALHOST, port))];
-        let found = addresses
-            .iter()
-            .any(|address| TcpStream::connect_timeout(address, Duration::from_millis(50)).is_ok());
+        let found = transport::listens_locally(port);
         if found {
             self.awaited_port = None;
             tracing::info!("exporting traces to {}", self.endpoint);
@@ -156,7 +150,13 @@ impl Otlp {
         self.also_prints || self.health.is_failing.load(Relaxed)
     }
 
-    fn queued(&self) -> u64 {
+    /// Whether the last batch arrived. `None` before the first.
+    pub fn works(&self) -> Option<bool> {
+        let has_tried = self.health.delivered.load(Relaxed) + self.health.failed.load(Relaxed) > 0;
+        has_tried.then(|| !self.health.is_failing.load(Relaxed))
+    }
+
+    pub fn queued(&self) -> u64 {
         let Health { submitted, delivered, failed, .. } = &*self.health;
         submitted.load(Relaxed).saturating_sub(delivered.load(Relaxed) + failed.load(Relaxed))
     }
@@ -178,11 +178,4 @@ impl Otlp {
         let _ = self.processor.shutdown_with_timeout(patience);
         self.lost() + self.queued()
     }
-}
-
-fn resource() -> Resource {
-    let detected = Resource::builder().build();
-    let name = detected.get(&Key::from_static_str("service.name"));
-    let is_named = name.is_some_and(|name| !name.as_str().starts_with("unknown_service"));
-    if is_named { detected } else { Resource::builder().with_service_name("gpuspan").build() }
 }

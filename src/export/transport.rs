@@ -1,10 +1,12 @@
-//! Builds the OTLP exporter from the `OTEL_*` variables, adding those that the crate does not read.
+//! Builds the OTLP exporters from the `OTEL_*` variables, adding those that the crate does not read.
 
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::time::Duration;
 
 use opentelemetry_otlp::tonic_types::transport::{Certificate, ClientTlsConfig, Identity};
 use opentelemetry_otlp::{
-    ExporterBuildError, SpanExporter, WithExportConfig, WithHttpConfig, WithTonicConfig,
+    ExporterBuildError, MetricExporter, RetryPolicy, SpanExporter, WithExportConfig, WithHttpConfig,
+    WithTonicConfig,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -30,35 +32,59 @@ pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// The name and value of an exporter setting. The one for traces wins.
-fn setting(suffix: &str) -> Option<(String, String)> {
-    let names = [format!("OTEL_EXPORTER_OTLP_TRACES_{suffix}"), format!("OTEL_EXPORTER_OTLP_{suffix}")];
-    names.into_iter().find_map(|name| variable(&name).map(|value| (name, value)))
+#[derive(Clone, Copy)]
+pub enum Signal {
+    Traces,
+    Metrics,
 }
 
-pub fn has_endpoint() -> bool {
-    setting("ENDPOINT").is_some()
-}
-
-fn choice(suffix: &str, choices: &[&str], allowed: &'static str) -> Result<Option<String>, Error> {
-    match setting(suffix) {
-        Some((name, value)) if !choices.contains(&value.to_lowercase().as_str()) => {
-            Err(Error::Value { name, value, allowed })
+impl Signal {
+    fn own_variable(self, suffix: &str) -> String {
+        match self {
+            Self::Traces => format!("OTEL_EXPORTER_OTLP_TRACES_{suffix}"),
+            Self::Metrics => format!("OTEL_EXPORTER_OTLP_METRICS_{suffix}"),
         }
-        found => Ok(found.map(|(_, value)| value.to_lowercase())),
+    }
+
+    /// The name and value of an exporter setting. The signal's own wins.
+    fn setting(self, suffix: &str) -> Option<(String, String)> {
+        let names = [self.own_variable(suffix), format!("OTEL_EXPORTER_OTLP_{suffix}")];
+        names.into_iter().find_map(|name| variable(&name).map(|value| (name, value)))
+    }
+
+    pub fn has_own_endpoint(self) -> bool {
+        variable(&self.own_variable("ENDPOINT")).is_some()
+    }
+
+    fn choice(self, suffix: &str, choices: &[&str], allowed: &'static str) -> Result<Option<String>, Error> {
+        match self.setting(suffix) {
+            Some((name, value)) if !choices.contains(&value.to_lowercase().as_str()) => {
+                Err(Error::Value { name, value, allowed })
+            }
+            found => Ok(found.map(|(_, value)| value.to_lowercase())),
+        }
+    }
+
+    fn pem(self, suffix: &str) -> Result<Option<Vec<u8>>, Error> {
+        let Some((name, path)) = self.setting(suffix) else { return Ok(None) };
+        match std::fs::read(&path) {
+            Ok(content) if memchr::memmem::find(&content, b"-----BEGIN ").is_some() => Ok(Some(content)),
+            Ok(_) => Err(Error::File { name, path, problem: "is not PEM".to_owned() }),
+            Err(error) => Err(Error::File { name, path, problem: format!("cannot be read ({error})") }),
+        }
     }
 }
 
-fn pem(suffix: &str) -> Result<Option<Vec<u8>>, Error> {
-    let Some((name, path)) = setting(suffix) else { return Ok(None) };
-    match std::fs::read(&path) {
-        Ok(content) if memchr::memmem::find(&content, b"-----BEGIN ").is_some() => Ok(Some(content)),
-        Ok(_) => Err(Error::File { name, path, problem: "is not PEM".to_owned() }),
-        Err(error) => Err(Error::File { name, path, problem: format!("cannot be read ({error})") }),
-    }
+/// For traces.
+pub fn has_endpoint() -> bool {
+    Signal::Traces.setting("ENDPOINT").is_some()
 }
 
-/// Which exporters are switched on.
+pub fn is_disabled() -> bool {
+    variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"))
+}
+
+/// Which exporters of traces are switched on.
 pub struct Exporters {
     pub otlp: bool,
     pub console: bool,
@@ -71,12 +97,17 @@ pub fn exporters() -> Result<Exporters, Error> {
         let name = "OTEL_TRACES_EXPORTER".to_owned();
         return Err(Error::Value { name, value: chosen, allowed: "otlp, console or none" });
     }
-    let disabled = variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
-    Ok(Exporters { otlp: !disabled && names.contains(&"otlp"), console: names.contains(&"console") })
+    Ok(Exporters { otlp: !is_disabled() && names.contains(&"otlp"), console: names.contains(&"console") })
 }
 
-pub struct Transport {
-    pub exporter: SpanExporter,
+pub fn listens_locally(port: u16) -> bool {
+    let addresses =
+        [SocketAddr::from((Ipv4Addr::LOCALHOST, port)), SocketAddr::from((Ipv6Addr::LOCALHOST, port))];
+    addresses.iter().any(|address| TcpStream::connect_timeout(address, Duration::from_millis(50)).is_ok())
+}
+
+pub struct Transport<E = SpanExporter> {
+    pub exporter: E,
     /// Safe to print: without credentials, path or query.
     pub endpoint: String,
     /// The local port that is used because no endpoint is set.
@@ -85,12 +116,58 @@ pub struct Transport {
 
 /// Must not be called from async code. gRPC runs on `runtime`, which has to outlive the exporter.
 pub fn build(runtime: &tokio::runtime::Handle) -> Result<Transport, Error> {
-    let protocol =
-        choice("PROTOCOL", &["grpc", "http/protobuf", "http/json"], "grpc, http/protobuf or http/json")?;
-    choice("COMPRESSION", &["gzip", "none"], "gzip or none")?;
+    configure(Signal::Traces, |channel, timeout| match channel {
+        Channel::Grpc(tls) => {
+            let _within = runtime.enter();
+            with_tls(SpanExporter::builder().with_tonic(), tls).with_timeout(timeout).build()
+        }
+        Channel::Http(client) => {
+            SpanExporter::builder().with_http().with_timeout(timeout).with_http_client(client).build()
+        }
+    })
+}
+
+/// As [`build`]. It does not retry, which would delay the exit: the next export has the same totals.
+pub fn build_for_metrics(runtime: &tokio::runtime::Handle) -> Result<Transport<MetricExporter>, Error> {
+    configure(Signal::Metrics, |channel, timeout| match channel {
+        Channel::Grpc(tls) => {
+            let _within = runtime.enter();
+            let builder = with_tls(MetricExporter::builder().with_tonic(), tls).with_timeout(timeout);
+            WithTonicConfig::with_retry_policy(builder, RetryPolicy::disabled()).build()
+        }
+        Channel::Http(client) => {
+            let builder =
+                MetricExporter::builder().with_http().with_timeout(timeout).with_http_client(client);
+            WithHttpConfig::with_retry_policy(builder, RetryPolicy::disabled()).build()
+        }
+    })
+}
+
+enum Channel {
+    Grpc(Option<Box<ClientTlsConfig>>),
+    Http(reqwest::blocking::Client),
+}
+
+fn with_tls<B: WithTonicConfig>(builder: B, tls: Option<Box<ClientTlsConfig>>) -> B {
+    match tls {
+        Some(tls) => builder.with_tls_config(*tls),
+        None => builder,
+    }
+}
+
+fn configure<E>(
+    signal: Signal,
+    exporter: impl FnOnce(Channel, Duration) -> Result<E, ExporterBuildError>,
+) -> Result<Transport<E>, Error> {
+    let protocol = signal.choice(
+        "PROTOCOL",
+        &["grpc", "http/protobuf", "http/json"],
+        "grpc, http/protobuf or http/json",
+    )?;
+    signal.choice("COMPRESSION", &["gzip", "none"], "gzip or none")?;
     let is_grpc = protocol.as_deref() == Some("grpc");
     let port = if is_grpc { 4317 } else { 4318 };
-    let configured = setting("ENDPOINT");
+    let configured = signal.setting("ENDPOINT");
     let default_port = configured.is_none().then_some(port);
     let (name, url) = configured.unwrap_or_else(|| (String::new(), format!("http://localhost:{port}")));
     let (scheme, rest) = url.split_once("://").unwrap_or(("", &url));
@@ -101,30 +178,30 @@ pub fn build(runtime: &tokio::runtime::Handle) -> Result<Transport, Error> {
         return Err(Error::Value { name, value: endpoint, allowed: "a URL such as http://localhost:4318" });
     }
 
-    let authority = pem("CERTIFICATE")?;
-    let identity = match (pem("CLIENT_CERTIFICATE")?, pem("CLIENT_KEY")?) {
+    let authority = signal.pem("CERTIFICATE")?;
+    let identity = match (signal.pem("CLIENT_CERTIFICATE")?, signal.pem("CLIENT_KEY")?) {
         (Some(certificate), Some(key)) => Some((certificate, key)),
         (None, None) => None,
         _ => return Err(Error::HalfIdentity),
     };
-    let timeout =
-        setting("TIMEOUT").and_then(|(_, ms)| ms.parse().ok()).map_or(DEFAULT_TIMEOUT, Duration::from_millis);
+    let timeout = signal
+        .setting("TIMEOUT")
+        .and_then(|(_, ms)| ms.parse().ok())
+        .map_or(DEFAULT_TIMEOUT, Duration::from_millis);
 
-    let exporter = if is_grpc {
-        let _within = runtime.enter();
-        let mut builder = SpanExporter::builder().with_tonic().with_timeout(timeout);
-        let insecure = setting("INSECURE").is_some_and(|(_, value)| value.eq_ignore_ascii_case("true"));
-        if scheme == "https" || (scheme.is_empty() && !insecure) {
-            let mut tls = match authority {
+    let channel = if is_grpc {
+        let insecure =
+            signal.setting("INSECURE").is_some_and(|(_, value)| value.eq_ignore_ascii_case("true"));
+        Channel::Grpc((scheme == "https" || (scheme.is_empty() && !insecure)).then(|| {
+            let tls = match authority {
                 Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
                 None => ClientTlsConfig::new().with_native_roots(),
             };
-            if let Some((certificate, key)) = identity {
-                tls = tls.identity(Identity::from_pem(certificate, key));
-            }
-            builder = builder.with_tls_config(tls);
-        }
-        builder.build()?
+            Box::new(match identity {
+                Some((certificate, key)) => tls.identity(Identity::from_pem(certificate, key)),
+                None => tls,
+            })
+        }))
     } else {
         let mut client = reqwest::blocking::Client::builder().timeout(timeout);
         match authority {
@@ -141,7 +218,7 @@ pub fn build(runtime: &tokio::runtime::Handle) -> Result<Transport, Error> {
         if ["localhost", "127.", "[::1]"].iter().any(|local| host.starts_with(local)) {
             client = client.no_proxy();
         }
-        SpanExporter::builder().with_http().with_timeout(timeout).with_http_client(client.build()?).build()?
+        Channel::Http(client.build()?)
     };
-    Ok(Transport { exporter, endpoint, default_port })
+    Ok(Transport { exporter: exporter(channel, timeout)?, endpoint, default_port })
 }

@@ -44,6 +44,9 @@ pub struct DeviceInfo {
     pub utilization_window: Nanos,
     /// Power is a mean over this much time.
     pub power_window: Nanos,
+    /// The limit that the driver enforced when the device was found.
+    #[serde(default)]
+    pub power_limit_mw: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -131,6 +131,16 @@ pub enum Cause {
 }
 
 impl Cause {
+    pub const ALL: [Self; 7] = [
+        Self::OwnDemand,
+        Self::ConcurrentRequests,
+        Self::RetainedMemory,
+        Self::OtherProcess,
+        Self::Fragmentation,
+        Self::MemoryLimit,
+        Self::Unknown,
+    ];
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::OwnDemand => "own_demand",

@@ -115,6 +115,10 @@ impl Writer {
         }
     }
 
+    pub fn queued(&self) -> u64 {
+        self.shared.queue().count as u64
+    }
+
     pub fn lost(&self) -> u64 {
         self.shared.lost.load(Ordering::Relaxed)
     }

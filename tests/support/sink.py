@@ -57,13 +57,20 @@ class Sink:
     def __init__(self, port=0):
         self.spans, self.bodies, self.headers, self.resource = [], [], None, None
         self._taken = set()
+        # Of the latest export of metrics: each metric by name, its headers, and its resource.
+        self.metrics, self.metric_headers, self.metric_resource = {}, None, None
         sink = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 body = self.rfile.read(int(self.headers["Content-Length"]))
-                sink.headers = self.headers
-                sink._receive(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
+                body = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
+                if self.path.endswith("/metrics"):
+                    sink.metric_headers = self.headers
+                    sink._receive_metrics(body)
+                else:
+                    sink.headers = self.headers
+                    sink._receive(body)
                 self.send_response(200)
                 self.send_header("Content-Length", "0")
                 self.end_headers()
@@ -87,6 +94,11 @@ class Sink:
             self.resource = _attributes(resource["resource"])
             spans += [raw for scope in resource["scopeSpans"] for raw in scope["spans"]]
         self.spans = self.spans + [Span(raw, raw["name"], _attributes(raw)) for raw in spans]
+
+    def _receive_metrics(self, body):
+        (resource,) = json.loads(body)["resourceMetrics"]
+        self.metric_resource = _attributes(resource["resource"])
+        self.metrics = {raw["name"]: raw for scope in resource["scopeMetrics"] for raw in scope["metrics"]}
 
     def close(self):
         self._server.shutdown()

@@ -1,0 +1,209 @@
+//! What each finished job adds: by the HTTP and GenAI conventions, and by function.
+
+use opentelemetry::KeyValue;
+
+use super::instruments::{Counter, Histogram, Meters, Metric};
+use super::labels::Bounded;
+use crate::model::{Attributes, MIB, Outcome, SECOND, Span, attr};
+
+pub const MAX_FUNCTIONS: usize = 100;
+const MAX_ROUTES: usize = 100;
+const MAX_ERROR_TYPES: usize = 32;
+pub const MAX_MODELS: usize = 32;
+/// Of operations, and of providers.
+const MAX_KINDS: usize = 16;
+
+/// The conventions' buckets, and after them longer ones: a GPU job may take many minutes.
+const SECONDS: &[f64] = &[
+    0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 30.0, 60.0, 120.0,
+    300.0, 600.0, 1800.0,
+];
+const GENERATION: &[f64] = &[
+    0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28, 2.56, 5.12, 10.24, 20.48, 40.96, 81.92, 163.84, 327.68,
+    655.36,
+];
+const FIRST_TOKEN: &[f64] =
+    &[0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 30.0, 60.0];
+/// Here the conventions' start too late for a GPU, so shorter ones come first.
+const PER_TOKEN: &[f64] =
+    &[0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0, 2.5];
+
+pub struct Jobs {
+    error_types: Bounded,
+    http: Http,
+    inference: Inference,
+    functions: Functions,
+}
+
+impl Jobs {
+    pub fn new(meters: &Meters) -> Self {
+        Self {
+            error_types: Bounded::new(attr::ERROR_TYPE, MAX_ERROR_TYPES),
+            http: Http::new(meters),
+            inference: Inference::new(meters),
+            functions: Functions::new(meters),
+        }
+    }
+
+    /// Returns its function's label, unless it is Gradio's plumbing.
+    pub fn count(&mut self, span: &Span) -> Option<KeyValue> {
+        let told = &span.attributes;
+        let seconds = span.window.end.saturating_sub(span.window.start) as f64 / SECOND as f64;
+        let error = told.text(attr::ERROR_TYPE).map(|name| self.error_types.label(name, true));
+        // Work that Gradio did after a cancel has a cost, but its request has been counted.
+        if told.get(attr::LATE).is_some() {
+            return Some(self.functions.count(span, None));
+        }
+        self.http.count(told, seconds, error.clone());
+        self.inference.count(told, seconds, error);
+        told.get(attr::JOB).map(|_| self.functions.count(span, Some(seconds)))
+    }
+}
+
+/// Whether the app took it on, and so knows the function or the model that it named.
+fn was_served(told: &Attributes) -> bool {
+    told.text(attr::OUTCOME) != Some(Outcome::Rejected.as_str())
+        && told.text(attr::ERROR_TYPE) != Some("upstream_unreachable")
+        && told.number(attr::STATUS_CODE).is_none_or(|status| !(400.0..500.0).contains(&status))
+}
+
+struct Http {
+    routes: Bounded,
+    duration: Histogram,
+}
+
+impl Http {
+    fn new(meters: &Meters) -> Self {
+        let duration = Metric("http.server.request.duration", "s", "Duration of requests");
+        Self { routes: Bounded::new(attr::ROUTE, MAX_ROUTES), duration: meters.histogram(duration, SECONDS) }
+    }
+
+    fn count(&mut self, told: &Attributes, seconds: f64, error: Option<KeyValue>) {
+        let Some(method) = told.text(attr::METHOD) else { return };
+        let scheme = if told.text(attr::URL_SCHEME) == Some("https") { "https" } else { "http" };
+        let mut labels =
+            vec![KeyValue::new(attr::METHOD, method.to_owned()), KeyValue::new(attr::URL_SCHEME, scheme)];
+        labels.extend(told.text(attr::ROUTE).map(|route| self.routes.label(route, true)));
+        labels
+            .extend(told.number(attr::STATUS_CODE).map(|code| KeyValue::new(attr::STATUS_CODE, code as i64)));
+        labels.extend(error);
+        self.duration.record(seconds, &labels);
+    }
+}
+
+struct Inference {
+    operations: Bounded,
+    providers: Bounded,
+    models: Bounded,
+    duration: Histogram,
+    first_token: Histogram,
+    per_token: Histogram,
+    tokens: Counter,
+}
+
+impl Inference {
+    fn new(meters: &Meters) -> Self {
+        let duration = Metric("gen_ai.server.request.duration", "s", "Duration of inference requests");
+        let first = Metric("gen_ai.server.time_to_first_token", "s", "Time to a stream's first chunk");
+        let each = Metric("gen_ai.server.time_per_output_token", "s", "Time per token after the first");
+        Self {
+            operations: Bounded::new(attr::GEN_AI_OPERATION, MAX_KINDS),
+            providers: Bounded::new(attr::GEN_AI_PROVIDER, MAX_KINDS),
+            models: Bounded::new(attr::REQUEST_MODEL, MAX_MODELS),
+            duration: meters.histogram(duration, GENERATION),
+            first_token: meters.histogram(first, FIRST_TOKEN),
+            per_token: meters.histogram(each, PER_TOKEN),
+            tokens: meters.counter(Metric("gpuspan.tokens", "{token}", "Tokens that the app reported")),
+        }
+    }
+
+    fn count(&mut self, told: &Attributes, seconds: f64, error: Option<KeyValue>) {
+        let Some(operation) = told.text(attr::GEN_AI_OPERATION) else { return };
+        let mut labels = vec![self.operations.label(operation, true)];
+        labels.extend(told.text(attr::GEN_AI_PROVIDER).map(|name| self.providers.label(name, true)));
+        let model = told.text(attr::REQUEST_MODEL);
+        labels.extend(model.map(|name| self.models.label(name, was_served(told))));
+        let output_tokens = told.number(attr::OUTPUT_TOKENS);
+        for (kind, count) in [("input", told.number(attr::INPUT_TOKENS)), ("output", output_tokens)] {
+            self.tokens.add(count, &[&labels[..], &[KeyValue::new("gen_ai.token.type", kind)]].concat());
+        }
+        // The conventions time the tokens of successful answers only.
+        if let Some(first) = told.number(attr::TIME_TO_FIRST_CHUNK).filter(|_| error.is_none()) {
+            self.first_token.record(first, &labels);
+            let later = output_tokens.map(|count| count - 1.0).filter(|later| *later > 0.0);
+            self.per_token.record(later.map(|later| (seconds - first) / later), &labels);
+        }
+        labels.extend(error);
+        self.duration.record(seconds, &labels);
+    }
+}
+
+struct Functions {
+    names: Bounded,
+    requests: Counter,
+    duration: Histogram,
+    queue: Histogram,
+    gpu: Counter,
+    wait: Counter,
+    wait_caused: Counter,
+    energy: Counter,
+    memory: Histogram,
+}
+
+impl Functions {
+    fn new(meters: &Meters) -> Self {
+        let duration = Metric("gpuspan.function.duration", "s", "Duration of jobs");
+        let queue = Metric("gpuspan.function.queue.duration", "s", "Time in Gradio's queue");
+        let caused = Metric("gpuspan.function.gpu.wait_caused", "s", "Time that other jobs waited behind it");
+        let memory = Metric("gpuspan.function.memory.peak", "By", "The most GPU memory that a job held");
+        let sizes: Vec<_> = [0, 2, 4].into_iter().chain(6..=18).map(|power| (MIB << power) as f64).collect();
+        Self {
+            names: Bounded::new("gpuspan.function", MAX_FUNCTIONS),
+            requests: meters.counter(Metric("gpuspan.function.requests", "{request}", "Finished jobs")),
+            duration: meters.histogram(duration, SECONDS),
+            queue: meters.histogram(queue, SECONDS),
+            gpu: meters.counter(Metric("gpuspan.function.gpu.time", "s", "Time on the GPU")),
+            wait: meters.counter(Metric(
+                "gpuspan.function.gpu.wait",
+                "s",
+                "Time behind other jobs on the GPU",
+            )),
+            wait_caused: meters.counter(caused),
+            energy: meters.counter(Metric(
+                "gpuspan.function.energy",
+                "J",
+                "Its share of the energy above idle",
+            )),
+            memory: meters.histogram(memory, &sizes),
+        }
+    }
+
+    /// With no `duration`, only its costs count.
+    fn count(&mut self, span: &Span, duration: Option<f64>) -> KeyValue {
+        let told = &span.attributes;
+        // A route has been vetted already, but a client can ask Gradio for any name or index.
+        let is_real = !span.name.starts_with("gradio") || was_served(told);
+        let name = told.text(attr::API_NAME).or(span.name.strip_prefix("gradio ")).unwrap_or(&span.name);
+        let function = self.names.label(name, is_real);
+        let alone = std::slice::from_ref(&function);
+        let with = |key, value: Option<&str>| {
+            let label = value.map(|value| KeyValue::new(key, value.to_owned()));
+            [function.clone()].into_iter().chain(label).collect::<Vec<_>>()
+        };
+        let seconds = |key| told.number(key).map(|ms| ms / 1000.0);
+        if duration.is_some() {
+            self.requests.add(1.0, &with(attr::OUTCOME, told.text(attr::OUTCOME)));
+            self.duration.record(duration, alone);
+            self.queue.record(seconds(attr::QUEUE_MS), alone);
+        }
+        self.gpu
+            .add(seconds(attr::GPU_TIME_MS), &with(attr::GPU_TIME_METHOD, told.text(attr::GPU_TIME_METHOD)));
+        // Both kinds, as in the waiting caused, so that the two balance.
+        let waits = [attr::WAIT_MS, attr::COPY_WAIT_MS].into_iter().filter_map(seconds);
+        self.wait.add(waits.reduce(|kernels, copies| kernels + copies), alone);
+        self.wait_caused.add(seconds(attr::WAIT_CAUSED_MS), alone);
+        self.energy.add(told.number(attr::ENERGY_J), alone);
+        self.memory.record(told.number(attr::MEMORY_PEAK_BYTES), alone);
+        function
+    }
+}
