@@ -1,11 +1,9 @@
-"""OTLP to a real Jaeger and through a real collector, and what happens without a back end."""
+"""OTLP to a real Jaeger, and what happens without a back end."""
 
 import socket
 
 import httpx
 import pytest
-from support import ROOT, free_port, is_listening
-from support.jaeger import BINARY
 
 
 def otlp(**settings):
@@ -42,19 +40,6 @@ def test_an_untrusted_certificate_is_refused_and_the_loss_is_shown(rig, jaeger, 
     app.wait_for("cannot export to")
     app.wait_for("lost so far: 1 spans")
     app.wait_for(f"GET /hello  ok .* trace {trace_of(app)}")
-
-
-def test_the_collector_config_feeds_jaeger(rig, jaeger):
-    port = free_port()
-    collector = rig.start(
-        [BINARY, "--config", ROOT / "otel-collector.yaml", "--set", "service.telemetry.metrics.level=none"],
-        COLLECTOR_HTTP_PORT=port,
-        COLLECTOR_GRPC_PORT=free_port(),
-        TRACES_BACKEND=f"127.0.0.1:{jaeger.ports['grpc']}",
-    )
-    collector.wait_until(lambda: is_listening(port))
-    app = rig.serve_http(**otlp(protocol=None, endpoint=f"http://127.0.0.1:{port}"))
-    assert jaeger.job(trace_of(app))["tags"]["gpuspan.outcome"] == "ok"
 
 
 def test_the_standard_variables(rig):

@@ -5,7 +5,7 @@ import subprocess
 
 import httpx
 
-from . import CACHE, eventually, free_port, is_listening
+from . import CACHE, ROOT, eventually, free_port, is_listening
 
 BINARY = CACHE / "bin/jaeger"
 
@@ -21,11 +21,30 @@ def make_certificates(folder):
     return {"ca": str(folder / "ca.pem"), "cert": str(folder / "leaf.pem"), "key": str(folder / "leaf.key")}
 
 
+def start_collector(rig, backend_port, **settings):
+    """Jaeger's binary is a build of the OpenTelemetry Collector, so it can run our configuration."""
+    port, grpc_port = free_port(), free_port()
+    collector = rig.start(
+        [BINARY, "--config", ROOT / "otel-collector.yaml", "--set", "service.telemetry.metrics.level=none"],
+        COLLECTOR_HTTP_PORT=port,
+        COLLECTOR_GRPC_PORT=grpc_port,
+        TRACES_BACKEND=f"127.0.0.1:{backend_port}",
+        **settings,
+    )
+    collector.wait_until(lambda: is_listening(port))
+    collector.url, collector.grpc_url = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{grpc_port}"
+    collector.environment = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url,
+        "OTEL_EXPORTER_OTLP_PROTOCOL": None,
+    }
+    return collector
+
+
 class Jaeger:
-    def __init__(self, rig):
+    def __init__(self, rig, **ports):
         self.files = make_certificates(rig.folder)
         names = ("grpc", "http", "grpc_tls", "http_tls", "query", "query_grpc")
-        self.ports = {name: free_port() for name in names}
+        self.ports = {name: free_port() for name in names} | ports
         at = {name: {"endpoint": f"127.0.0.1:{port}"} for name, port in self.ports.items()}
         tls = {
             "cert_file": self.files["cert"],
@@ -68,16 +87,20 @@ class Jaeger:
             "OTEL_TRACES_EXPORTER": None,
         }
 
-    def job(self, trace):
-        """The job's span as the query API gives it, with `tags` as a dict and the trace's span `names`."""
+    def spans(self, trace):
+        """As they are now, with `tags` and `resource` as dicts and the trace's span `names`."""
+        found = httpx.get(f"http://127.0.0.1:{self.ports['query']}/api/traces/{trace}").json()["data"]
+        spans = found[0]["spans"] if found else []
+        for span in spans:
+            process = found[0]["processes"][span["processID"]]
+            span["tags"] = {tag["key"]: tag["value"] for tag in span["tags"]}
+            span["resource"] = {tag["key"]: tag["value"] for tag in process["tags"]}
+            span["names"] = [other["operationName"] for other in spans]
+            span["service"] = process["serviceName"]
+        return spans
 
-        def find():
-            found = httpx.get(f"http://127.0.0.1:{self.ports['query']}/api/traces/{trace}").json()["data"]
-            spans = found[0]["spans"] if found else []
-            for span in spans:
-                span["tags"] = {tag["key"]: tag["value"] for tag in span["tags"]}
-                span["names"] = [other["operationName"] for other in spans]
-                span["service"] = found[0]["processes"][span["processID"]]["serviceName"]
-            return next((span for span in spans if span["tags"].get("gpuspan.job")), None)
-
-        return eventually(find)
+    def job(self, trace, seconds=20):
+        """Waits for the job's span."""
+        return eventually(
+            lambda: [span for span in self.spans(trace) if span["tags"].get("gpuspan.job")], seconds
+        )[0]
