@@ -219,9 +219,8 @@ fn reason(
         Cause::Unknown => {
             let free =
                 scene.free.map_or(String::new(), |free| format!("{} of {whole} was free. ", size(free)));
-            let has_probe = scene.held(&[HolderKind::Baseline, HolderKind::Victim, HolderKind::Running]) > 0;
-            let advice = match has_probe {
-                true => "Memory of threads that serve several requests has no owner.",
+            let advice = match scene.has_accounts {
+                true => "What a library's own pool or a shared worker thread holds has no owner.",
                 false => {
                     "A message does not say who held the memory. gpuspan's probe does, for an allocation that it sees fail."
                 }

@@ -25,6 +25,8 @@ pub struct Scene {
     pub limit: Option<(u64, u64)>,
     /// The largest first.
     pub holders: Vec<Holder>,
+    /// Whether the holders come from a probe.
+    pub has_accounts: bool,
     /// Whether all this was measured at that instant, tensor by tensor.
     pub is_exact: bool,
     pub curve: Option<Curve>,
@@ -231,6 +233,7 @@ impl Card {
             holders: ranked(holders),
             curve: self.curve(at, &named),
             device_index: self.index,
+            has_accounts: true,
             ..Scene::default()
         }
     }
