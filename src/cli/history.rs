@@ -64,7 +64,7 @@ pub fn length(text: &str) -> Result<u64, &'static str> {
 /// In nanoseconds since 1970. A time with no zone is local.
 pub fn moment(text: &str) -> Result<u64, &'static str> {
     let (text, now) = (text.trim(), Zoned::now());
-    let unix_ns = |time: Timestamp| u64::try_from(time.as_nanosecond()).unwrap_or(0);
+    let unix_ns = |time: Timestamp| time.as_nanosecond().clamp(0, Period::ALL.until.into()) as u64;
     if let Ok(ago) = if text == "now" { Ok(0) } else { length(text) } {
         return Ok(unix_ns(now.timestamp()).saturating_sub(ago));
     }
@@ -95,6 +95,7 @@ mod tests {
         assert_eq!(local_time(moment("2025-06-01").unwrap()), "2025-06-01 00:00:00");
         assert!(local_time(moment("9:05").unwrap()).ends_with(" 09:05:00"));
         assert_eq!((moment("1h").unwrap() - moment("90m").unwrap() + 500_000_000) / 1_000_000_000, 1800);
+        assert_eq!(["1900-01-01", "9999-01-01"].map(moment), [Ok(0), Ok(Period::ALL.until)]);
         assert!(["30", "01/02/2025", "-5m", "soon"].into_iter().all(|text| moment(text).is_err()));
     }
 }
