@@ -37,12 +37,16 @@ fn end_of_oldest_jobs(connection: &Connection, count: u32) -> rusqlite::Result<O
 }
 
 fn forget(connection: &Connection, before: i64, now: i64) -> rusqlite::Result<()> {
-    if connection.execute("DELETE FROM jobs WHERE id < ?", [before])? > 0 {
+    let last: Option<i64> =
+        connection.query_row("SELECT max(id) FROM jobs WHERE id < ?", [before], |row| row.get(0))?;
+    if let Some(last) = last {
+        connection.execute("DELETE FROM jobs WHERE id < ?", [before])?;
         connection.execute("DELETE FROM details WHERE id < ?", [before])?;
         connection.execute("DELETE FROM kernels WHERE id < ?", [before])?;
-        connection.execute("UPDATE forgotten SET before_ns = max(before_ns, ?)", [before])?;
+        // Not `before`, which a wrong clock can put ahead of the jobs that are still to come.
+        connection.execute("UPDATE forgotten SET before_ns = max(before_ns, ?)", [last + 1])?;
     }
-    totals::forget(connection, before)?;
+    totals::forget(connection)?;
     devices::forget(connection, before, now)
 }
 

@@ -128,3 +128,29 @@ fn coarse_readings_keep_the_mean_the_peak_and_what_is_unknown() {
     );
     assert_eq!(coarse.iter().filter(|step| step.memory_used_bytes == Some(9)).count(), 1);
 }
+
+#[test]
+fn totals_go_on_after_a_clock_that_was_ahead_is_set_right() {
+    const DAY: u64 = 86_400 * SECOND;
+    let (folder, store) = stored([Output::Job(Box::new(job(1, EPOCH, 1, None)))]);
+    Limits { days: 30.0, bytes: u64::MAX }.enforce_age(&store.0, (EPOCH + 365 * DAY) as i64).unwrap();
+    let writer = Writer::start(path_in(folder.path()), None).unwrap();
+    writer.send(Output::Job(Box::new(job(2, EPOCH + SECOND, 1, None))));
+    assert_eq!(writer.shut_down(Duration::from_secs(60)), 0);
+    let totals = store.totals(Period::ALL, By::User, 10).unwrap();
+    assert_eq!(totals.iter().map(|total| (&*total.key, total.requests)).collect::<Vec<_>>(), [("u2", 1)]);
+}
+
+#[test]
+fn the_sums_of_many_users_do_not_crowd_out_the_latest_jobs() {
+    let (_folder, store) = stored((0..4000).map(|number| {
+        let user = Some(format!("{number:0100}"));
+        Output::Job(Box::new(FinishedJob { user, ..job(number, EPOCH + number * SECOND / 2, 1, None) }))
+    }));
+    let limits = Limits { days: 30.0, bytes: 400_000 };
+    (0..100).for_each(|_| limits.enforce_size(&store.0, (EPOCH + 2000 * SECOND) as i64).unwrap());
+    let kept = store.jobs(&Filter::default(), Page::latest(5000)).unwrap().len();
+    assert!((100..4000).contains(&kept), "{kept}");
+    let totals = store.totals(Period::ALL, By::Function, 10).unwrap();
+    assert_eq!(totals.iter().map(|total| total.requests).sum::<u64>(), kept as u64);
+}

@@ -84,11 +84,12 @@ impl<'a> Sums<'a> {
     }
 }
 
-/// Removes the sums that end by this time. One that it cuts through is never read again.
-pub fn forget(connection: &Connection, before: i64) -> rusqlite::Result<()> {
-    let mut delete = connection
-        .prepare_cached("DELETE FROM totals WHERE kind IN (0, 1) AND step_ns = ? AND start_ns <= ?")?;
-    STEPS.into_iter().try_for_each(|step| delete.execute([step, before.saturating_sub(step)]).map(drop))
+/// Removes the sums that begin before the last job that was removed, which are never read again.
+pub fn forget(connection: &Connection) -> rusqlite::Result<()> {
+    let mut delete = connection.prepare_cached(
+        "DELETE FROM totals WHERE kind IN (0, 1) AND step_ns = ? AND start_ns < (SELECT before_ns FROM forgotten)",
+    )?;
+    STEPS.into_iter().try_for_each(|step| delete.execute([step]).map(drop))
 }
 
 /// Adds the queries that cover the time between two instants, in whole steps where they fit.
