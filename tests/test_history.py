@@ -109,7 +109,8 @@ def test_the_size_is_bounded_and_incidents_go_last(rig):
     app, data = rig.serve_http(options=["--history-size", "1M"]), rig.folder / "data"
     with httpx.Client(headers={"User-Agent": "x" * 250}) as client:
         oldest = get(app, client=client, **OOM)
-        latest = [get(app, "/" + "y" * 700, client) for _ in range(1200)][-200:]
+        # Random, since the store deflates a long span.
+        latest = [get(app, "/" + os.urandom(450).hex(), client) for _ in range(1200)][-200:]
     app.stop()
     kept = traces(data, "--limit", 10_000)
     assert (oldest in kept, set(latest) <= set(kept)) == (False, True)
