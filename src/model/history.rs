@@ -230,4 +230,6 @@ pub struct Total {
     pub wait_caused_ms: Option<f64>,
     pub energy_j: Option<f64>,
     pub cost: Option<f64>,
+    /// The part of `gpu_ms` that is estimates and upper bounds.
+    pub rough_gpu_ms: Option<f64>,
 }

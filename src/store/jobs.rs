@@ -88,12 +88,18 @@ pub fn wait_ms(attributes: &Attributes) -> Option<f64> {
     Some(attributes.number(attr::WAIT_MS)? + attributes.number(attr::COPY_WAIT_MS).unwrap_or(0.0))
 }
 
+/// Its GPU time, if that is an estimate or an upper bound.
+pub fn rough_gpu_ms(attributes: &Attributes) -> Option<f64> {
+    let is_rough = matches!(attributes.text(attr::GPU_TIME_METHOD), Some("estimate" | "events"));
+    attributes.number(attr::GPU_TIME_MS).filter(|_| is_rough)
+}
+
 /// Returns its id, or `None` if it is there already, as after a second replay.
 pub fn put(connection: &Connection, job: &FinishedJob) -> rusqlite::Result<Option<i64>> {
     let (context, span) = (&job.record.context, &job.record.span);
     let figure = |key| span.attributes.number(key);
     let mut insert = connection.prepare_cached(
-        "INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
     )?;
     let mut id =
         span.window.start.saturating_add_signed(job.record.unix_offset).min(Period::ALL.until / 2) as i64;
@@ -111,6 +117,7 @@ pub fn put(connection: &Connection, job: &FinishedJob) -> rusqlite::Result<Optio
             figure(attr::MEMORY_PEAK_BYTES),
             figure(attr::ENERGY_J),
             figure(attr::COST),
+            rough_gpu_ms(&span.attributes),
             span.attributes.text(attr::OUTCOME),
             span.name,
             job.user,

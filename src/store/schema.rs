@@ -30,6 +30,7 @@ const MIGRATIONS: [&str; 2] = ["
         peak_bytes INTEGER,
         energy_j REAL,
         cost REAL,
+        rough_gpu_ms REAL,
         outcome TEXT,
         name TEXT NOT NULL,
         user TEXT,
@@ -51,6 +52,7 @@ const MIGRATIONS: [&str; 2] = ["
         wait_caused_ms REAL,
         energy_j REAL,
         cost REAL,
+        rough_gpu_ms REAL,
         PRIMARY KEY (kind, step_ns, start_ns, key)
     ) WITHOUT ROWID;
     -- These two have one row: the longest job so far, and the time before which jobs were removed.

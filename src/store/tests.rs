@@ -1,7 +1,7 @@
 //! The quick queries against plain sums.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 
 use rand::prelude::*;
 
@@ -153,4 +153,28 @@ fn the_sums_of_many_users_do_not_crowd_out_the_latest_jobs() {
     assert!((100..4000).contains(&kept), "{kept}");
     let totals = store.totals(Period::ALL, By::Function, 10).unwrap();
     assert_eq!(totals.iter().map(|total| total.requests).sum::<u64>(), kept as u64);
+}
+
+#[test]
+fn a_total_says_how_much_of_it_is_rough() {
+    let (_folder, store) = stored((0..).zip(["kernels", "estimate", "events"]).map(|(number, method)| {
+        let mut job = job(3 * number, EPOCH + number * 3600 * SECOND, 1, Some(10.0));
+        job.record.span.attributes.set(attr::GPU_TIME_METHOD, method);
+        Output::Job(Box::new(job))
+    }));
+    let figures = |until| {
+        let total = store.totals(Period { since: 0, until }, By::Function, 1).unwrap().remove(0);
+        (total.gpu_ms, total.rough_gpu_ms)
+    };
+    assert_eq!(figures(EPOCH + 1), (Some(10.0), None));
+    assert_eq!(figures(EPOCH + 7200 * SECOND + 1), (Some(30.0), Some(20.0)));
+}
+
+#[test]
+fn a_clock_that_jumps_ahead_ages_nothing() {
+    let (start, year) =
+        (SystemTime::UNIX_EPOCH + Duration::from_nanos(EPOCH), Duration::from_secs(365 * 86_400));
+    let after =
+        |wall| (writer::cautious_now((Instant::now(), start), wall) - EPOCH as i64) / SECOND as i64 / 86_400;
+    assert_eq!((after(start + year), after(start - year)), (0, -365));
 }

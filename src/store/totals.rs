@@ -5,14 +5,14 @@ use std::collections::HashMap;
 
 use rusqlite::{Connection, params};
 
-use super::jobs::{bounds, wait_ms};
+use super::jobs::{bounds, rough_gpu_ms, wait_ms};
 use super::{Error, Store};
 use crate::model::{FinishedJob, Period, SECOND, Total, attr, millis};
 
 /// The longest first. Each divides the one before.
 const STEPS: [i64; 2] = [3600 * SECOND as i64, 60 * SECOND as i64];
-const FIGURES: [&str; 7] =
-    ["duration_ms", "queue_ms", "gpu_ms", "wait_ms", "wait_caused_ms", "energy_j", "cost"];
+const FIGURES: [&str; 8] =
+    ["duration_ms", "queue_ms", "gpu_ms", "wait_ms", "wait_caused_ms", "energy_j", "cost", "rough_gpu_ms"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum By {
@@ -47,6 +47,7 @@ impl<'a> Sums<'a> {
             figure(attr::WAIT_CAUSED_MS),
             figure(attr::ENERGY_J),
             figure(attr::COST),
+            rough_gpu_ms(&span.attributes),
         ];
         for (by, key) in
             [(By::Function, span.name.as_str()), (By::User, job.user.as_deref().unwrap_or_default())]
@@ -70,12 +71,14 @@ impl<'a> Sums<'a> {
             |name: &str| format!("{name} = coalesce({name} + excluded.{name}, {name}, excluded.{name})");
         let changes: Vec<_> = ["requests", "failures"].into_iter().chain(FIGURES).map(add).collect();
         let mut upsert = connection.prepare_cached(&format!(
-            "INSERT INTO totals VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET {}",
+            "INSERT INTO totals VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET {}",
             changes.join(", ")
         ))?;
-        for ((by, step, start, key), Sum { requests, failures, figures: [a, b, c, d, e, f, g] }) in self.sums
+        for ((by, step, start, key), Sum { requests, failures, figures: [a, b, c, d, e, f, g, h] }) in
+            self.sums
         {
-            upsert.execute(params![by as i64, step, start, key, requests, failures, a, b, c, d, e, f, g])?;
+            upsert
+                .execute(params![by as i64, step, start, key, requests, failures, a, b, c, d, e, f, g, h])?;
         }
         connection
             .prepare_cached("UPDATE longest SET duration_ms = ?1 WHERE duration_ms < ?1")?
@@ -141,6 +144,7 @@ impl Store {
                 wait_caused_ms: row.get(7)?,
                 energy_j: row.get(8)?,
                 cost: row.get(9)?,
+                rough_gpu_ms: row.get(10)?,
             })
         })?;
         Ok(totals.collect::<Result<_, _>>()?)

@@ -14,6 +14,8 @@ use crate::model::{DeviceNews, FinishedJob, Incident, Output, attr};
 
 /// Entries that wait, also while the file cannot be written. Incidents have room beyond it.
 const MAX_WAITING: usize = 16_384;
+/// Readings come all the time, and must not take every place while the disk is full.
+const JOB_RESERVE: usize = MAX_WAITING / 2;
 const INCIDENT_RESERVE: usize = 1024;
 /// Past this many kernels in waiting jobs, further jobs are stored without theirs.
 const MAX_WAITING_KERNELS: usize = 1_000_000;
@@ -67,6 +69,7 @@ impl Writer {
             taken: Vec::new(),
             failed_at: None,
             aged_at: None,
+            started: (Instant::now(), SystemTime::now()),
             shared: shared.clone(),
         };
         std::thread::Builder::new().name("history".into()).spawn(move || {
@@ -88,8 +91,12 @@ impl Writer {
             Output::Job(_) | Output::Warning(_) => return,
         };
         let mut queue = self.shared.queue();
-        if queue.count >= MAX_WAITING + if matches!(entry, Entry::Incident(_)) { INCIDENT_RESERVE } else { 0 }
-        {
+        let room = match entry {
+            Entry::Device(_) => MAX_WAITING - JOB_RESERVE,
+            Entry::Job(_) => MAX_WAITING,
+            Entry::Incident(_) => MAX_WAITING + INCIDENT_RESERVE,
+        };
+        if queue.count >= room {
             self.shared.lost.fetch_add(1, Ordering::Relaxed);
             return;
         }
@@ -107,7 +114,7 @@ impl Writer {
     /// For a source that can wait, unlike live traffic. It gives up on a file that cannot be written.
     pub fn make_room(&self) {
         let is_full =
-            |queue: &mut Queue| queue.count > MAX_WAITING / 2 || queue.kernels > MAX_WAITING_KERNELS / 2;
+            |queue: &mut Queue| queue.count > MAX_WAITING / 3 || queue.kernels > MAX_WAITING_KERNELS / 2;
         if self.lost() == 0 {
             let waited = self.shared.changed.wait_timeout_while(self.shared.queue(), 5 * RETRY, is_full);
             let gave_up = waited.is_ok_and(|(_, result)| result.timed_out());
@@ -141,6 +148,7 @@ struct Worker {
     taken: Vec<Entry>,
     failed_at: Option<Instant>,
     aged_at: Option<Instant>,
+    started: (Instant, SystemTime),
     shared: Arc<Shared>,
 }
 
@@ -213,7 +221,7 @@ impl Worker {
             retention::trim_kernel_logs(&transaction)?;
         }
         if let Some(limits) = self.limits {
-            let now = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as i64);
+            let now = cautious_now(self.started, SystemTime::now());
             if self.aged_at.is_none_or(|at| at.elapsed() >= AGING) {
                 limits.enforce_age(&transaction, now)?;
                 self.aged_at = Some(Instant::now());
@@ -224,4 +232,11 @@ impl Worker {
         self.store = Some(store);
         Ok(())
     }
+}
+
+/// Nanoseconds since 1970, but no later than the time since the start allows: a clock that is set
+/// ahead must not age the history.
+pub(super) fn cautious_now((start, wall_at_start): (Instant, SystemTime), wall: SystemTime) -> i64 {
+    let now = wall.min(wall_at_start + start.elapsed());
+    now.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_nanos() as i64)
 }

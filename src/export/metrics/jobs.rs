@@ -60,7 +60,7 @@ impl Jobs {
     }
 }
 
-/// Whether the app took it on, and so knows the function or the model that it named.
+/// Whether the app took it on, and so knows the route, function or model that it named.
 fn was_served(told: &Attributes) -> bool {
     told.text(attr::OUTCOME) != Some(Outcome::Rejected.as_str())
         && told.text(attr::ERROR_TYPE) != Some("upstream_unreachable")
@@ -83,7 +83,7 @@ impl Http {
         let scheme = if told.text(attr::URL_SCHEME) == Some("https") { "https" } else { "http" };
         let mut labels =
             vec![KeyValue::new(attr::METHOD, method.to_owned()), KeyValue::new(attr::URL_SCHEME, scheme)];
-        labels.extend(told.text(attr::ROUTE).map(|route| self.routes.label(route, true)));
+        labels.extend(told.text(attr::ROUTE).map(|route| self.routes.label(route, was_served(told))));
         labels
             .extend(told.number(attr::STATUS_CODE).map(|code| KeyValue::new(attr::STATUS_CODE, code as i64)));
         labels.extend(error);

@@ -60,6 +60,13 @@ fn names_are_bounded_and_those_that_the_app_refused_take_no_place() {
     }
     let calls = |parts| values(&metrics, "gen_ai_server_request_duration_seconds_count", parts);
     assert_eq!((calls(&["real"]).len(), calls(&["_OTHER"])), (MAX_MODELS, vec![48.0]));
+
+    for (route, status) in [("/junk/gradio_api/call/{name}", 404_u32), ("/real", 200)] {
+        let span = job("GET", "ok").with(attr::METHOD, "GET").with(attr::ROUTE, route);
+        count(&mut metrics, 1, span.with(attr::STATUS_CODE, status));
+    }
+    let routed = |parts| values(&metrics, "http_server_request_duration_seconds_count", parts).len();
+    assert_eq!((routed(&["/junk"]), routed(&["/real"])), (0, 1));
 }
 
 #[test]

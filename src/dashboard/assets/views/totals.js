@@ -14,12 +14,14 @@ export function totalsCards({ functions, users, limit }, onPick) {
     const pick = (row) =>
       h("button.link", { onclick: () => onPick(filter, row.key), title: "List only these" }, nameOf(row.key));
     const failed = (row) => row.failures > 0 && h("span.failed", `${count(row.failures)} failed of `);
+    const mark = (row) =>
+      row.rough_gpu_ms > 0 && h("span", { title: `${duration(row.rough_gpu_ms)} of it is estimates or upper bounds` }, "≈ ");
     const columns = [
       { title, kind: "name", cell: pick },
       { title: "Requests", cell: (row) => [failed(row), count(row.requests)] },
       {
         title: "GPU time",
-        cell: (row) => (row.gpu_ms == null ? null : [duration(row.gpu_ms), meter(row.gpu_ms / most)]),
+        cell: (row) => (row.gpu_ms == null ? null : [mark(row), duration(row.gpu_ms), meter(row.gpu_ms / most)]),
       },
       { title: "Energy", cell: (row) => energy(row.energy_j) },
       rows.some((row) => row.cost != null) && { title: "Cost", cell: (row) => cost(row.cost) },
