@@ -26,7 +26,9 @@ make_venv() {
 
 # Unpacked, since installing the package would start a service. Its own package lists need no root.
 unpack_prometheus() (
-    folder=$(mktemp -d) && trap 'rm -rf "$folder"' EXIT && cd "$folder"
+    folder=$(mktemp -d)
+    trap 'rm -rf "$folder"' EXIT
+    cd "$folder" || exit
     mkdir -p lists/partial "$cache/bin"
     apt=(apt-get -qq -o "Dir::State::Lists=$folder/lists" -o "Dir::Cache=$folder" -o "APT::Sandbox::User=$(id -un)")
     "${apt[@]}" update

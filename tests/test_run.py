@@ -190,3 +190,16 @@ def test_bash_completes_commands_and_options(typed, offered):
         subprocess.run(["bash"], input=script, capture_output=True, text=True, check=True).stdout.strip()
         == offered
     )
+
+
+def test_an_app_with_an_older_probe_is_heard_and_a_newer_one_is_named(rig):
+    proxy = rig.gpuspan("proxy", "--upstream", free_port())
+    path = rig.folder / "data/probe.sock"
+    proxy.wait_until(path.exists)
+    for version, said in [(1, "process 7: hello"), (99, "process 7 has the probe of a newer gpuspan")]:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.connect(str(path))
+            # A hello and a notice, as postcard writes them.
+            for message in (bytes([0, version, 7]), b"\x02\x05hello"):
+                probe.sendall(len(message).to_bytes(4, "little") + message)
+            proxy.wait_for(said, seconds=10)

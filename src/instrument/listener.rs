@@ -94,10 +94,10 @@ fn serve(stream: UnixStream, probe: u32, bus: &Bus, salt: Salt) {
         |at, event| bus.send_from_probe(Event { at, fact: Fact::Probe { probe, event: Box::new(event) } });
     let mut stream = BufReader::new(stream);
     let pid = match read(&mut stream) {
-        Ok(Message::Hello { version: wire::VERSION, pid }) => pid,
+        Ok(Message::Hello { version: 1..=wire::VERSION, pid }) => pid,
         Ok(Message::Hello { pid, .. }) => {
             tracing::warn!(
-                "process {pid} has the probe of another gpuspan version. Restart it with this one"
+                "process {pid} has the probe of a newer gpuspan. Upgrade this one, or restart it with this one"
             );
             // Hanging up would only make it connect again.
             return drop(io::copy(&mut stream, &mut io::sink()));

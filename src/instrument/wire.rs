@@ -9,7 +9,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-/// Raised with any change to [`Message`]. An app may outlive an upgrade of its sidecar.
+/// Raised with each new [`Message`]. An app may outlive an upgrade of its sidecar, so variants are
+/// only ever added, at the end.
 pub const VERSION: u32 = 2;
 pub const MAX_FRAME_BYTES: usize = 1 << 20;
 /// The variable that tells the probe where the sidecar listens.
