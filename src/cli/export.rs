@@ -5,11 +5,12 @@ use std::io::{self, BufWriter, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use clap::{Args, Subcommand};
 
 use super::history::{self, PeriodOptions};
 use super::options::DataOptions;
+use super::output_status;
 use super::report::require_label;
 use crate::export::chrome::Trace;
 use crate::export::sheets::Sheet;
@@ -80,7 +81,7 @@ pub fn export(command: ExportCommand) -> Result<u8> {
         }),
         ExportCommand::Trace { trace, label, options } => {
             let jobs = match trace {
-                Some(prefix) => jobs_of_trace(&prefix, &options.data)?,
+                Some(prefix) => history::jobs_of_trace(&prefix, &options.data)?,
                 None => latest_jobs(&filter(label, &options)?, &options.data)?,
             };
             let trace = history::read(&options.data, |store| gather(store, jobs))?.unwrap_or_default();
@@ -126,23 +127,10 @@ fn write_to(path: Option<&Path>, write: impl FnOnce(&mut dyn Write) -> Result<()
             write(&mut BufWriter::new(file)).inspect_err(|_| drop(fs::remove_file(path)))
         }
     };
-    match written.map_err(|error| error.downcast::<io::Error>()) {
-        Err(Err(other)) => Err(other),
-        Err(Ok(error)) if error.kind() != ErrorKind::BrokenPipe => bail!("cannot write the output: {error}"),
-        _ => Ok(0),
+    match written {
+        Ok(()) => Ok(0),
+        Err(error) => output_status(Err(error.downcast::<io::Error>()?)),
     }
-}
-
-fn jobs_of_trace(prefix: &str, data: &DataOptions) -> Result<Vec<StoredJob>> {
-    let prefix = prefix.trim().trim_end_matches('…');
-    let jobs = history::read(data, |store| store.jobs_of_trace(prefix))?.unwrap_or_default();
-    let Some(first) = jobs.first() else {
-        bail!("no request in the history has the trace id {prefix:?}. `gpuspan requests` lists them");
-    };
-    if jobs.iter().any(|job| job.trace_id != first.trace_id) {
-        bail!("several trace ids start with {prefix:?}. Give more digits");
-    }
-    Ok(jobs)
 }
 
 /// One more than fit, if there are as many.

@@ -1,13 +1,13 @@
 //! What the commands that read the history share.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use jiff::civil::{DateTime, Time};
 use jiff::{Timestamp, Zoned};
 
 use super::options::DataOptions;
 use super::sidecar;
-use crate::model::Period;
+use crate::model::{Period, StoredJob};
 use crate::store::{self, Store};
 
 /// `None` if nothing has been stored yet, which is said.
@@ -23,6 +23,21 @@ pub fn read<T>(
         tracing::info!("there is no history at {path:?}. Give the --data-dir that the sidecar has");
     }
     Ok(found)
+}
+
+/// The jobs of the one trace whose id starts with these digits: at least one, the latest first.
+pub fn jobs_of_trace(prefix: &str, options: &DataOptions) -> Result<Vec<StoredJob>> {
+    let prefix = prefix.trim().trim_end_matches('…');
+    let jobs = read(options, |store| store.jobs_of_trace(prefix))?.unwrap_or_default();
+    let Some(first) = jobs.first() else {
+        bail!(
+            "no request in the history has the trace id {prefix:?}. `gpuspan requests` lists them, a second after they end"
+        );
+    };
+    if jobs.iter().any(|job| job.trace_id != first.trace_id) {
+        bail!("several trace ids start with {prefix:?}. Give more digits");
+    }
+    Ok(jobs)
 }
 
 pub fn local_time(unix_ns: u64) -> String {

@@ -21,7 +21,7 @@ mod table;
 mod top;
 mod usage;
 
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail};
@@ -68,9 +68,13 @@ pub fn main() -> ExitCode {
     }))
 }
 
-/// A reader that has seen enough, as `head` has, is no error.
 fn print(text: &str) -> Result<u8> {
-    match std::io::stdout().write_all(text.as_bytes()) {
+    output_status(io::stdout().write_all(text.as_bytes()))
+}
+
+/// A reader that has seen enough, as `head` has, is no error.
+fn output_status(written: io::Result<()>) -> Result<u8> {
+    match written {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => bail!("cannot write the output: {error}"),
         _ => Ok(0),
     }

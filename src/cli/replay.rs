@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, c_int};
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::io::{self, BufWriter, Write};
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use signal_hook::iterator::Signals;
 use tokio::runtime::Runtime;
 
 use super::options::{DataOptions, ReplayOptions};
-use super::{dashboard, sidecar};
+use super::{dashboard, output_status, sidecar};
 use crate::attribution::Engine;
 use crate::dashboard::{DEMO, Source};
 use crate::export::line;
@@ -45,10 +45,7 @@ pub fn replay(options: &ReplayOptions) -> Result<u8> {
             printed = printer.print(output);
         }
     });
-    match printed.and_then(|()| printer.finish()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => bail!("cannot write the output: {error}"),
-        _ => {}
-    }
+    output_status(printed.and_then(|()| printer.finish()))?;
     match played? {
         0 => Ok(0),
         lost => bail!("{}", not_exported(lost)),

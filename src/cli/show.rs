@@ -2,7 +2,7 @@
 
 use std::fmt::Write as _;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Args;
 use serde_json::Value;
 
@@ -23,23 +23,14 @@ pub struct ShowOptions {
 }
 
 pub fn show(options: &ShowOptions) -> Result<u8> {
-    let prefix = options.trace.trim().trim_end_matches('…');
-    let jobs = history::read(&options.data, |store| store.jobs_of_trace(prefix))?.unwrap_or_default();
-    let Some(job) = jobs.iter().find(|job| job.detail.attributes.contains_key(attr::JOB)).or(jobs.first())
-    else {
-        bail!(
-            "no request in the history has the trace id {prefix:?}. `gpuspan requests` lists them, a second after they end"
-        );
-    };
-    if jobs.iter().any(|other| other.trace_id != job.trace_id) {
-        bail!("several trace ids start with {prefix:?}. Give more digits");
-    }
+    let jobs = history::jobs_of_trace(&options.trace, &options.data)?;
     if !options.json {
         return print(&jobs.iter().map(describe).collect::<Vec<_>>().join("\n"));
     }
     if jobs.len() > 1 {
         tracing::info!("{} requests share this trace, and this is the latest", jobs.len());
     }
+    let job = jobs.iter().find(|job| job.detail.attributes.contains_key(attr::JOB)).unwrap_or(&jobs[0]);
     print(&(serde_json::to_string_pretty(&job.whole())? + "\n"))
 }
 
@@ -82,12 +73,9 @@ fn describe(job: &StoredJob) -> String {
     if !job.detail.links.is_empty() {
         let rows = job.detail.links.iter().map(|link| {
             let word = |key| link.attributes.get(key).map(plain).unwrap_or_default();
-            let waits = [attr::WAIT_MS, attr::COPY_WAIT_MS, attr::QUEUE_MS]
-                .into_iter()
-                .filter_map(|key| link.attributes.get(key)?.as_f64());
             [
                 word(attr::LINK_KIND),
-                waits.reduce(|sum, ms| sum + ms).map(duration).unwrap_or_default(),
+                link.waited_ms().map(duration).unwrap_or_default(),
                 word(attr::LINK_NAME),
                 link.trace_id.to_string(),
             ]

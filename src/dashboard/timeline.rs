@@ -95,6 +95,5 @@ fn main_blocker<'a>(job: &'a StoredJob, kind: &str) -> Option<&'a StoredLink> {
 }
 
 fn waited(link: &StoredLink) -> f64 {
-    let parts = [attr::WAIT_MS, attr::COPY_WAIT_MS, attr::QUEUE_MS];
-    parts.iter().filter_map(|key| link.attributes.get(*key)?.as_f64()).sum()
+    link.waited_ms().unwrap_or(0.0)
 }

@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{MILLISECOND, Nanos, Record, SpanId, TraceId};
+use super::{MILLISECOND, Nanos, Record, SpanId, TraceId, attr};
 
 /// The finest step of readings: as often as the driver updates utilization.
 pub const GAUGES_STEP: Nanos = 200 * MILLISECOND;
@@ -114,6 +114,14 @@ pub struct StoredLink<A = AttributeMap> {
     pub trace_id: TraceId,
     pub span_id: SpanId,
     pub attributes: A,
+}
+
+impl StoredLink {
+    /// How long the job waited for the other one, on the GPU or in the queue.
+    pub fn waited_ms(&self) -> Option<f64> {
+        let parts = [attr::WAIT_MS, attr::COPY_WAIT_MS, attr::QUEUE_MS];
+        parts.into_iter().filter_map(|key| self.attributes.get(key)?.as_f64()).reduce(|sum, ms| sum + ms)
+    }
 }
 
 /// What a job was doing when, in milliseconds from its start.
