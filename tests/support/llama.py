@@ -16,10 +16,10 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def server_command(port, *options):
     place = ["--host", "127.0.0.1", "--port", port, "--offline", "--no-webui"]
     size = ["--ctx-size", 2048, "--parallel", 2, "--threads", 1]
-    return [CACHE / "llama/bin/llama-server", "--model", _model_file(), *place, *size, *options]
+    return [CACHE / "llama/bin/llama-server", "--model", model_file(), *place, *size, *options]
 
 
-def _model_file():
+def model_file():
     path = CACHE / "smollm2-135m-instruct.gguf"
     if not path.exists():
         wanted = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
