@@ -148,7 +148,7 @@ def test_jaeger_takes_no_metrics_and_that_is_said_once(rig, jaeger, protocol):
 def test_a_back_end_that_is_down_is_warned_of_once_and_shows_in_the_health(rig):
     app = rig.serve_http(OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{free_port()}", **OFTEN)
     httpx.get(app.url)
-    wait_for_values(app, [1], "gpuspan_losses_total", gpuspan_kind="spans")
+    wait_for_values(app, [1], "gpuspan_queue_size", gpuspan_kind="spans")
     for part in ("trace_export", "metric_export"):
         wait_for_values(app, [0], "gpuspan_working", gpuspan_part=part)
     assert app.output.count("cannot send metrics") == 1

@@ -1,15 +1,10 @@
 //! The app and the collector.
 
 use std::path::Path;
-use std::pin::pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::Thread;
-
-use opentelemetry_sdk::trace::SpanExporter;
 
 use super::Verdict;
-use crate::export::transport::{self, Transport};
+use crate::export::transport::{self, Transport, root_cause};
+use crate::export::{otlp, resource};
 use crate::model::{MAX_TEXT_BYTES, clip};
 use crate::proxy::knock::{Greeting, knock};
 use crate::proxy::{Failure, Target, Upstream};
@@ -53,10 +48,6 @@ pub fn upstream(named: Option<Target>, ca_file: Option<&Path>) -> Verdict {
     }
 }
 
-fn root_cause(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
-}
-
 /// Sends an empty batch through the real exporter, which tries the protocol, TLS and the headers.
 pub fn collector() -> Verdict {
     let misconfigured =
@@ -70,10 +61,11 @@ pub fn collector() -> Verdict {
         Ok(runtime) => runtime,
         Err(error) => return Verdict::unchecked(&format!("no thread could be started ({error})")),
     };
-    let Transport { exporter, endpoint, default_port } = match transport::build(runtime.handle()) {
-        Ok(transport) => transport,
-        Err(error) => return misconfigured(&error),
-    };
+    let Transport { exporter, endpoint, default_port } =
+        match otlp::connect(runtime.handle(), &resource::service()) {
+            Ok(transport) => transport,
+            Err(error) => return misconfigured(&error),
+        };
     let listens = |port| std::net::TcpStream::connect(("localhost", port)).is_ok();
     if default_port.is_some_and(|port| !listens(port)) {
         return Verdict::warning(
@@ -81,29 +73,11 @@ pub fn collector() -> Verdict {
             "The history and the dashboard need none. For traces, start one or set OTEL_EXPORTER_OTLP_ENDPOINT",
         );
     }
-    match block_on(exporter.export(Vec::new())) {
+    match exporter.send_nothing() {
         Ok(()) => Verdict::ok(format!("{endpoint} accepts an empty batch")),
         Err(error) => Verdict::fault(
-            format!("cannot export to {endpoint}: {}", clip(&error.to_string(), MAX_TEXT_BYTES)),
+            format!("cannot export to {endpoint}: {}", clip(&error, MAX_TEXT_BYTES)),
             COLLECTOR_REMEDY,
         ),
-    }
-}
-
-/// Not tokio's: the exporter's blocking HTTP client must not run inside a runtime.
-fn block_on<T>(future: impl Future<Output = T>) -> T {
-    struct Unpark(Thread);
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-    let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
-    let mut future = pin!(future);
-    loop {
-        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(value) => return value,
-            Poll::Pending => std::thread::park(),
-        }
     }
 }

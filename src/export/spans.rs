@@ -11,7 +11,12 @@ use opentelemetry_sdk::trace::{
     Config, SamplingDecision, ShouldSample, SpanData, SpanEvents, SpanLimits, SpanLinks,
 };
 
-use crate::model::{Attributes, Nanos, Record, Span, SpanContext, SpanId, TraceId, Value, attr, clip};
+use crate::model::{
+    Attributes, MAX_TEXT_BYTES, Nanos, Record, Span, SpanContext, SpanId, TraceId, Value, attr, clip,
+};
+
+/// What would take a span past this size is dropped from it, so that any span fits in a request.
+const MAX_SPAN_BYTES: usize = 1 << 20;
 
 /// Follows `OTEL_TRACES_SAMPLER`. Its answer depends only on the trace id and the caller's flag,
 /// so the proxy and the exporter agree without asking each other.
@@ -49,14 +54,57 @@ fn span_context(
     )
 }
 
+/// The most bytes that the parts of a span can take in an encoding.
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    /// An attribute or an item of a list, without its text.
+    part: usize,
+    byte_of_text: usize,
+}
+
+impl Sizes {
+    pub const PROTOBUF: Self = Self { part: 32, byte_of_text: 1 };
+    /// The exporter indents it, and a control character takes six bytes.
+    pub const JSON: Self = Self { part: 256, byte_of_text: 6 };
+
+    fn of(self, parts: usize, text_bytes: usize) -> usize {
+        parts * self.part + text_bytes * self.byte_of_text
+    }
+}
+
+/// The bytes that a span has left.
+struct Room(usize);
+
+impl Room {
+    fn take(&mut self, bytes: usize) -> bool {
+        self.0.checked_sub(bytes).map(|left| self.0 = left).is_some()
+    }
+}
+
+/// Spans, and the most bytes that each can take.
+#[derive(Default)]
+pub struct Spans {
+    pub data: Vec<SpanData>,
+    pub sizes: Vec<usize>,
+}
+
 pub struct Converter {
     scope: InstrumentationScope,
     limits: SpanLimits,
     max_value_bytes: usize,
+    sizes: Sizes,
+}
+
+/// What the spans of one record share.
+struct Trace<'a> {
+    record: &'a Record,
+    state: TraceState,
+    /// Where its spans begin in the list that they are added to.
+    first: usize,
 }
 
 impl Converter {
-    pub fn from_env() -> Self {
+    pub fn from_env(sizes: Sizes) -> Self {
         let limit = ["OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT"];
         Self {
             scope: InstrumentationScope::builder("gpuspan").with_version(env!("CARGO_PKG_VERSION")).build(),
@@ -65,78 +113,103 @@ impl Converter {
                 .iter()
                 .find_map(|name| std::env::var(name).ok()?.parse().ok())
                 .unwrap_or(usize::MAX),
+            sizes,
         }
     }
 
-    pub fn convert(&self, record: &Record) -> Vec<SpanData> {
-        let mut spans = Vec::new();
-        self.add(record, &record.span, None, &mut spans);
+    /// Appends to `spans`.
+    pub fn convert(&self, record: &Record, spans: &mut Spans) {
+        let state = record.context.tracestate.as_deref().and_then(|state| state.parse().ok());
+        let trace = Trace { record, state: state.unwrap_or_default(), first: spans.data.len() };
+        self.add(&trace, &record.span, None, spans);
         // Children first: whoever sees the job's span then has the whole trace.
-        spans.reverse();
-        spans
+        spans.data[trace.first..].reverse();
+        spans.sizes[trace.first..].reverse();
     }
 
-    fn add(&self, record: &Record, span: &Span, parent: Option<SpanId>, spans: &mut Vec<SpanData>) {
-        let job = &record.context;
-        let id = if parent.is_none() { job.span } else { job.span.derive(spans.len() as u64) };
+    fn add(&self, trace: &Trace<'_>, span: &Span, parent: Option<SpanId>, spans: &mut Spans) {
+        let job = &trace.record.context;
+        let index = spans.data.len() - trace.first;
+        let id = if parent.is_none() { job.span } else { job.span.derive(index as u64) };
         let wall = |at: Nanos| {
-            SystemTime::UNIX_EPOCH + Duration::from_nanos(at.saturating_add_signed(record.unix_offset))
+            SystemTime::UNIX_EPOCH + Duration::from_nanos(at.saturating_add_signed(trace.record.unix_offset))
         };
-        let state = job.tracestate.as_deref().and_then(|state| state.parse().ok()).unwrap_or_default();
+        let name = clip(&span.name, MAX_TEXT_BYTES);
+        let error = span
+            .failed
+            .then(|| clip(span.attributes.text(attr::ERROR_TYPE).unwrap_or_default(), MAX_TEXT_BYTES));
+        let mut room = Room(MAX_SPAN_BYTES);
+        room.take(self.sizes.of(4, name.len() + error.as_ref().map_or(0, String::len)));
+        let has_state = job.tracestate.as_ref().is_some_and(|state| room.take(self.sizes.of(0, state.len())));
+        let state = if has_state { trace.state.clone() } else { TraceState::NONE };
+        let (attributes, dropped_attributes_count) =
+            self.key_values(&span.attributes, self.limits.max_attributes_per_span, &mut room);
 
         let mut events = SpanEvents::default();
         for mark in span.marks.iter().take(self.limits.max_events_per_span as usize) {
-            events.events.push(otel::Event::new(
-                mark.name,
-                wall(mark.at),
-                self.key_values(&mark.attributes),
-                0,
-            ));
+            if room.take(self.sizes.of(2, mark.name.len())) {
+                let (attributes, dropped) = self.key_values(&mark.attributes, u32::MAX, &mut room);
+                events.events.push(otel::Event::new(mark.name, wall(mark.at), attributes, dropped));
+            }
         }
         events.dropped_count = (span.marks.len() - events.len()) as u32;
         let mut links = SpanLinks::default();
         for link in span.links.iter().take(self.limits.max_links_per_span as usize) {
-            let target = span_context(link.trace, link.span, true, false, TraceState::NONE);
-            links.links.push(otel::Link::new(target, self.key_values(&link.attributes), 0));
+            if room.take(self.sizes.of(2, 0)) {
+                let target = span_context(link.trace, link.span, true, false, TraceState::NONE);
+                let (attributes, dropped) = self.key_values(&link.attributes, u32::MAX, &mut room);
+                links.links.push(otel::Link::new(target, attributes, dropped));
+            }
         }
         links.dropped_count = (span.links.len() - links.len()) as u32;
-        let mut attributes = self.key_values(&span.attributes);
-        attributes.truncate(self.limits.max_attributes_per_span as usize);
 
         let is_server = parent.is_none() && span.attributes.get(attr::INCIDENT).is_none();
         let parent_id = parent.or(job.parent.map(|caller| caller.span));
-        spans.push(SpanData {
+        spans.sizes.push(MAX_SPAN_BYTES - room.0);
+        spans.data.push(SpanData {
             span_context: span_context(job.trace, id, true, false, state),
             parent_span_id: parent_id.map_or(otel::SpanId::INVALID, |id| id.0.into()),
             parent_span_is_remote: is_server && job.parent.is_some(),
             span_kind: if is_server { SpanKind::Server } else { SpanKind::Internal },
-            name: span.name.clone().into(),
+            name: name.into(),
             start_time: wall(span.window.start),
             end_time: wall(span.window.end),
-            dropped_attributes_count: (span.attributes.0.len() - attributes.len()) as u32,
+            dropped_attributes_count,
             attributes,
             events,
             links,
-            status: match span.failed {
-                true => Status::error(span.attributes.text(attr::ERROR_TYPE).unwrap_or_default().to_owned()),
-                false => Status::Unset,
-            },
+            status: error.map_or(Status::Unset, Status::error),
             instrumentation_scope: self.scope.clone(),
         });
-        span.children.iter().for_each(|child| self.add(record, child, Some(id), spans));
+        span.children.iter().for_each(|child| self.add(trace, child, Some(id), spans));
     }
 
-    fn key_values(&self, attributes: &Attributes) -> Vec<KeyValue> {
-        let text = |text: &String| clip(text, self.max_value_bytes).into();
-        let convert = |value: &Value| match value {
-            Value::Bool(flag) => opentelemetry::Value::Bool(*flag),
-            Value::Int(number) => opentelemetry::Value::I64(*number),
-            Value::Float(number) => opentelemetry::Value::F64(*number),
-            Value::Text(value) => opentelemetry::Value::String(text(value)),
-            Value::List(values) => {
-                opentelemetry::Value::Array(Array::String(values.iter().map(text).collect()))
+    /// Those that fit, and the number of the others.
+    fn key_values(&self, attributes: &Attributes, limit: u32, room: &mut Room) -> (Vec<KeyValue>, u32) {
+        let length = |text: &str| text.len().min(self.max_value_bytes);
+        let text = |text: &str| clip(text, self.max_value_bytes).into();
+        let mut kept = Vec::with_capacity(attributes.0.len());
+        for (key, value) in attributes.0.iter().take(limit as usize) {
+            let (items, text_bytes) = match value {
+                Value::Bool(_) | Value::Int(_) | Value::Float(_) => (0, 0),
+                Value::Text(value) => (0, length(value)),
+                Value::List(values) => (values.len(), values.iter().map(|value| length(value)).sum()),
+            };
+            if !room.take(self.sizes.of(1 + items, key.len() + text_bytes)) {
+                continue;
             }
-        };
-        attributes.0.iter().map(|(key, value)| KeyValue::new(*key, convert(value))).collect()
+            let value = match value {
+                Value::Bool(flag) => opentelemetry::Value::Bool(*flag),
+                Value::Int(number) => opentelemetry::Value::I64(*number),
+                Value::Float(number) => opentelemetry::Value::F64(*number),
+                Value::Text(value) => opentelemetry::Value::String(text(value)),
+                Value::List(values) => opentelemetry::Value::Array(Array::String(
+                    values.iter().map(|value| text(value)).collect(),
+                )),
+            };
+            kept.push(KeyValue::new(*key, value));
+        }
+        let dropped = attributes.0.len() - kept.len();
+        (kept, dropped as u32)
     }
 }

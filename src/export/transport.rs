@@ -3,11 +3,10 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream};
 use std::time::Duration;
 
-use opentelemetry_otlp::tonic_types::transport::{Certificate, ClientTlsConfig, Identity};
 use opentelemetry_otlp::{
-    ExporterBuildError, MetricExporter, RetryPolicy, SpanExporter, WithExportConfig, WithHttpConfig,
-    WithTonicConfig,
+    ExporterBuildError, MetricExporter, RetryPolicy, WithExportConfig, WithHttpConfig, WithTonicConfig,
 };
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -22,9 +21,22 @@ pub enum Error {
     )]
     HalfIdentity,
     #[error("cannot set up TLS for the exporter: {0}. Check the OTEL_EXPORTER_OTLP_*CERTIFICATE files")]
-    Tls(#[from] reqwest::Error),
+    Tls(String),
     #[error("cannot set up the exporter: {0}. Check the OTEL_EXPORTER_OTLP_* variables")]
     Build(#[from] ExporterBuildError),
+    #[error("cannot start the exporter's thread: {0}. Raise the limit on processes")]
+    Thread(std::io::Error),
+}
+
+impl From<reqwest::Error> for Error {
+    fn from(error: reqwest::Error) -> Self {
+        Self::Tls(root_cause(&error))
+    }
+}
+
+/// The outer errors say little, and may hold a URL with its secrets.
+pub fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
 /// An empty variable counts as unset.
@@ -106,7 +118,7 @@ pub fn listens_locally(port: u16) -> bool {
     addresses.iter().any(|address| TcpStream::connect_timeout(address, Duration::from_millis(50)).is_ok())
 }
 
-pub struct Transport<E = SpanExporter> {
+pub struct Transport<E> {
     pub exporter: E,
     /// Safe to print: without credentials, path or query.
     pub endpoint: String,
@@ -114,28 +126,17 @@ pub struct Transport<E = SpanExporter> {
     pub default_port: Option<u16>,
 }
 
-/// Must not be called from async code. gRPC runs on `runtime`, which has to outlive the exporter.
-pub fn build(runtime: &tokio::runtime::Handle) -> Result<Transport, Error> {
-    configure(Signal::Traces, |channel, timeout| match channel {
-        Channel::Grpc(tls) => {
-            let _within = runtime.enter();
-            with_tls(SpanExporter::builder().with_tonic(), tls).with_timeout(timeout).build()
-        }
-        Channel::Http(client) => {
-            SpanExporter::builder().with_http().with_timeout(timeout).with_http_client(client).build()
-        }
-    })
-}
-
-/// As [`build`]. It does not retry, which would delay the exit: the next export has the same totals.
+/// It does not retry, which would delay the exit: the next export has the same totals.
+/// gRPC runs on `runtime`, which has to outlive the exporter.
 pub fn build_for_metrics(runtime: &tokio::runtime::Handle) -> Result<Transport<MetricExporter>, Error> {
     configure(Signal::Metrics, |channel, timeout| match channel {
-        Channel::Grpc(tls) => {
+        Channel::Grpc(endpoint) => {
             let _within = runtime.enter();
-            let builder = with_tls(MetricExporter::builder().with_tonic(), tls).with_timeout(timeout);
+            let channel = endpoint.timeout(timeout).connect_lazy();
+            let builder = MetricExporter::builder().with_tonic().with_channel(channel).with_timeout(timeout);
             WithTonicConfig::with_retry_policy(builder, RetryPolicy::disabled()).build()
         }
-        Channel::Http(client) => {
+        Channel::Http { client, .. } => {
             let builder =
                 MetricExporter::builder().with_http().with_timeout(timeout).with_http_client(client);
             WithHttpConfig::with_retry_policy(builder, RetryPolicy::disabled()).build()
@@ -143,19 +144,13 @@ pub fn build_for_metrics(runtime: &tokio::runtime::Handle) -> Result<Transport<M
     })
 }
 
-enum Channel {
-    Grpc(Option<Box<ClientTlsConfig>>),
-    Http(reqwest::blocking::Client),
+pub enum Channel {
+    Grpc(Box<Endpoint>),
+    Http { client: reqwest::blocking::Client, is_json: bool },
 }
 
-fn with_tls<B: WithTonicConfig>(builder: B, tls: Option<Box<ClientTlsConfig>>) -> B {
-    match tls {
-        Some(tls) => builder.with_tls_config(*tls),
-        None => builder,
-    }
-}
-
-fn configure<E>(
+/// Must not be called from async code.
+pub fn configure<E>(
     signal: Signal,
     exporter: impl FnOnce(Channel, Duration) -> Result<E, ExporterBuildError>,
 ) -> Result<Transport<E>, Error> {
@@ -192,16 +187,27 @@ fn configure<E>(
     let channel = if is_grpc {
         let insecure =
             signal.setting("INSECURE").is_some_and(|(_, value)| value.eq_ignore_ascii_case("true"));
-        Channel::Grpc((scheme == "https" || (scheme.is_empty() && !insecure)).then(|| {
+        let default_scheme = if insecure { "http" } else { "https" };
+        let url = if scheme.is_empty() { format!("{default_scheme}://{url}") } else { url.clone() };
+        let Ok(mut target) = Endpoint::from_shared(url) else {
+            return Err(Error::Value {
+                name,
+                value: endpoint,
+                allowed: "a URL such as http://localhost:4317",
+            });
+        };
+        if target.uri().scheme_str() == Some("https") {
             let tls = match authority {
                 Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
                 None => ClientTlsConfig::new().with_native_roots(),
             };
-            Box::new(match identity {
+            let tls = match identity {
                 Some((certificate, key)) => tls.identity(Identity::from_pem(certificate, key)),
                 None => tls,
-            })
-        }))
+            };
+            target = target.tls_config(tls).map_err(|error| Error::Tls(root_cause(&error)))?;
+        }
+        Channel::Grpc(Box::new(target))
     } else {
         let mut client = reqwest::blocking::Client::builder().timeout(timeout);
         match authority {
@@ -218,7 +224,7 @@ fn configure<E>(
         if ["localhost", "127.", "[::1]"].iter().any(|local| host.starts_with(local)) {
             client = client.no_proxy();
         }
-        Channel::Http(client.build()?)
+        Channel::Http { client: client.build()?, is_json: protocol.as_deref() == Some("http/json") }
     };
     Ok(Transport { exporter: exporter(channel, timeout)?, endpoint, default_port })
 }

@@ -72,7 +72,7 @@ class Rig(contextlib.ExitStack):
             **environment,
         }
         process = kind(command, environment, self.folder / f"{self._started}.log")
-        self.callback(lambda: print(process.output))
+        self.callback(lambda: print(process.output[-100_000:]))
         self.callback(process.stop)
         return process
 

@@ -1,0 +1,134 @@
+//! The requests that wait for the back end, and which of them go when there are too many.
+
+use std::collections::VecDeque;
+use std::io::{self, Read, Write};
+
+use flate2::Compression;
+use flate2::read::DeflateDecoder;
+use flate2::write::DeflateEncoder;
+
+use super::encoder::Request;
+
+pub const MAX_BYTES: usize = 64 << 20;
+/// Past this the back end is behind, and memory matters more than the time that packing takes.
+const UNPACKED_BYTES: usize = 2 << 20;
+/// A request's URL and headers, roughly.
+const HEAD_BYTES: usize = 1024;
+
+pub struct Batch {
+    request: Request,
+    is_packed: bool,
+    pub spans: u64,
+}
+
+impl Batch {
+    pub fn new(request: Request, spans: u64) -> Self {
+        Self { request, is_packed: false, spans }
+    }
+
+    fn pack(&mut self) -> io::Result<()> {
+        if self.is_packed || self.request.headers().contains_key(http::header::CONTENT_ENCODING) {
+            return Ok(());
+        }
+        let mut packer = DeflateEncoder::new(Vec::new(), Compression::fast());
+        packer.write_all(self.request.body())?;
+        *self.request.body_mut() = bytes::Bytes::copy_from_slice(&packer.finish()?);
+        self.is_packed = true;
+        Ok(())
+    }
+
+    pub fn request(&self) -> io::Result<Request> {
+        let mut request = self.request.clone();
+        if self.is_packed {
+            let mut body = Vec::new();
+            DeflateDecoder::new(&request.body()[..]).read_to_end(&mut body)?;
+            *request.body_mut() = body.into();
+        }
+        Ok(request)
+    }
+}
+
+/// Whole traces, which are kept or dropped together. One batch, unless a trace is too large for one.
+pub struct Parcel {
+    pub batches: VecDeque<Batch>,
+    pub is_vital: bool,
+}
+
+impl Parcel {
+    pub fn spans(&self) -> u64 {
+        self.batches.iter().map(|batch| batch.spans).sum()
+    }
+
+    fn bytes(&self) -> usize {
+        self.batches.iter().map(|batch| HEAD_BYTES + batch.request.body().len()).sum()
+    }
+}
+
+pub struct Backlog {
+    /// The ordinary and the vital, each with its oldest first.
+    lanes: [VecDeque<Parcel>; 2],
+    max_spans: u64,
+    max_bytes: usize,
+    spans: u64,
+    bytes: usize,
+    dropped: u64,
+}
+
+impl Backlog {
+    pub fn new(max_spans: u64, max_bytes: usize) -> Self {
+        Self { lanes: Default::default(), max_spans, max_bytes, spans: 0, bytes: 0, dropped: 0 }
+    }
+
+    pub fn add(&mut self, mut parcel: Parcel) {
+        if self.bytes > UNPACKED_BYTES {
+            // A batch that could not be packed is as it was.
+            let _ = parcel.batches.iter_mut().try_for_each(Batch::pack);
+        }
+        self.insert(parcel, VecDeque::push_back);
+    }
+
+    /// For what `take` gave and could not be sent.
+    pub fn put_back(&mut self, parcel: Parcel) {
+        self.insert(parcel, VecDeque::push_front);
+    }
+
+    fn insert(&mut self, parcel: Parcel, push: fn(&mut VecDeque<Parcel>, Parcel)) {
+        if parcel.batches.is_empty() {
+            return;
+        }
+        self.spans += parcel.spans();
+        self.bytes += parcel.bytes();
+        push(&mut self.lanes[usize::from(parcel.is_vital)], parcel);
+        // One parcel always stays, or a trace of more spans than the limit could never be sent.
+        while (self.spans > self.max_spans || self.bytes > self.max_bytes)
+            && self.lanes.iter().map(VecDeque::len).sum::<usize>() > 1
+        {
+            self.dropped += self.remove([false, true]).map_or(0, |parcel| parcel.spans());
+        }
+    }
+
+    pub fn take(&mut self) -> Option<Parcel> {
+        self.remove([true, false])
+    }
+
+    /// The oldest in the first of these lanes that has any.
+    fn remove(&mut self, vital: [bool; 2]) -> Option<Parcel> {
+        let parcel = vital.into_iter().find_map(|lane| self.lanes[usize::from(lane)].pop_front())?;
+        self.spans -= parcel.spans();
+        self.bytes -= parcel.bytes();
+        Some(parcel)
+    }
+
+    pub fn spans(&self) -> u64 {
+        self.spans
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.dropped
+    }
+
+    #[cfg(test)]
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}

@@ -1,0 +1,116 @@
+//! Gathers traces into batches, and keeps the count of every span that has not arrived.
+
+use std::time::Instant;
+
+use super::backlog::{Backlog, Batch, Parcel};
+use super::encoder::Encoder;
+use crate::export::spans::{Converter, Spans};
+use crate::model::Record;
+
+/// This leaves the rest of a request's 4 MiB to the resource.
+const MAX_BATCH_BYTES: usize = 3 << 20;
+
+/// A batch that is still being filled.
+#[derive(Default)]
+struct Draft {
+    spans: Spans,
+    bytes: usize,
+    begun_at: Option<Instant>,
+}
+
+pub struct Queue {
+    converter: Converter,
+    encoder: Encoder,
+    max_batch_spans: usize,
+    /// The ordinary and the vital, which never share a batch.
+    drafts: [Draft; 2],
+    pub backlog: Backlog,
+    /// Taken from the backlog, and not answered yet.
+    pub under_way: u64,
+    pub refused: u64,
+}
+
+impl Queue {
+    pub fn new(encoder: Encoder, max_batch_spans: usize, backlog: Backlog) -> Self {
+        Self {
+            converter: Converter::from_env(encoder.sizes),
+            encoder,
+            max_batch_spans,
+            drafts: Default::default(),
+            backlog,
+            under_way: 0,
+            refused: 0,
+        }
+    }
+
+    /// Returns whether a batch was begun or finished, which is all that the sender needs to hear of.
+    pub fn add(&mut self, record: &Record) -> bool {
+        let lane = usize::from(record.is_vital);
+        let draft = &mut self.drafts[lane];
+        let earlier = draft.spans.data.len();
+        self.converter.convert(record, &mut draft.spans);
+        draft.bytes += draft.spans.sizes[earlier..].iter().sum::<usize>();
+        draft.begun_at.get_or_insert_with(Instant::now);
+        if !self.is_full(lane) {
+            return earlier == 0;
+        }
+        let draft = &self.drafts[lane];
+        if draft.spans.data.len() > self.max_batch_spans || draft.bytes > MAX_BATCH_BYTES {
+            self.seal(lane, earlier);
+        }
+        if self.is_full(lane) {
+            self.seal(lane, self.drafts[lane].spans.data.len());
+        }
+        true
+    }
+
+    fn is_full(&self, lane: usize) -> bool {
+        let draft = &self.drafts[lane];
+        draft.spans.data.len() >= self.max_batch_spans || draft.bytes >= MAX_BATCH_BYTES
+    }
+
+    /// Moves the first `count` spans of a draft to the backlog.
+    fn seal(&mut self, lane: usize, mut count: usize) {
+        let Draft { spans, bytes, begun_at } = &mut self.drafts[lane];
+        let mut parcel = Parcel { batches: Default::default(), is_vital: lane == 1 };
+        while count > 0 {
+            let mut total = 0;
+            let fitting = spans.sizes.iter().take(count.min(self.max_batch_spans)).take_while(|size| {
+                total += **size;
+                total <= MAX_BATCH_BYTES
+            });
+            let length = fitting.count();
+            count -= length;
+            *bytes -= spans.sizes.drain(..length).sum::<usize>();
+            match self.encoder.encode(spans.data.drain(..length).collect()) {
+                Ok(request) => parcel.batches.push_back(Batch::new(request, length as u64)),
+                Err(error) => {
+                    if self.refused == 0 {
+                        tracing::warn!("cannot encode spans: {error}. Check OTEL_RESOURCE_ATTRIBUTES");
+                    }
+                    self.refused += length as u64;
+                }
+            }
+        }
+        *begun_at = (!spans.data.is_empty()).then(Instant::now);
+        self.backlog.add(parcel);
+    }
+
+    /// When the oldest span that is in no finished batch came.
+    pub fn begun_at(&self) -> Option<Instant> {
+        self.drafts.iter().filter_map(|draft| draft.begun_at).min()
+    }
+
+    pub fn seal_all(&mut self) {
+        (0..self.drafts.len()).for_each(|lane| self.seal(lane, self.drafts[lane].spans.data.len()));
+    }
+
+    pub fn waiting(&self) -> u64 {
+        let drafted = self.drafts.iter().map(|draft| draft.spans.data.len() as u64).sum::<u64>();
+        drafted + self.backlog.spans() + self.under_way
+    }
+
+    pub fn lost(&self) -> u64 {
+        self.refused + self.backlog.dropped()
+    }
+}

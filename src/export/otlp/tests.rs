@@ -1,0 +1,143 @@
+use std::collections::BTreeMap;
+
+use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
+use prost::Message;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use super::*;
+use crate::attribution::Engine;
+use crate::export::recording::Reader;
+use crate::export::resource;
+use crate::export::transport::Channel;
+use crate::model::{Link, Output, Span, SpanContext, SpanId, TraceId, Value, Window};
+
+fn queue(is_json: bool, batch_spans: usize, backlog: Backlog) -> Queue {
+    let client = reqwest::blocking::Client::builder().tls_certs_only([]).build().unwrap();
+    let encoder = Encoder::new(&Channel::Http { client, is_json }, &resource::instance()).unwrap();
+    Queue::new(encoder, batch_spans, backlog)
+}
+
+fn record(id: u64, children: usize, is_vital: bool) -> Record {
+    let mut span = Span::new("job", Window::new(1, 2));
+    span.children = vec![span.clone(); children];
+    let context = SpanContext { trace: TraceId(id.into()), span: SpanId(id), parent: None, tracestate: None };
+    Record { context, span, unix_offset: 0, is_vital }
+}
+
+fn bodies(queue: &mut Queue) -> Vec<bytes::Bytes> {
+    queue.seal_all();
+    let batches = std::iter::from_fn(|| queue.backlog.take()).flat_map(|parcel| parcel.batches);
+    batches.map(|batch| batch.request().unwrap().into_body()).collect()
+}
+
+fn spans(body: &[u8]) -> Vec<opentelemetry_proto::tonic::trace::v1::Span> {
+    ExportTraceServiceRequest::decode(body).unwrap().resource_spans.remove(0).scope_spans.remove(0).spans
+}
+
+/// How many spans each trace has left.
+fn survivors(queue: &mut Queue) -> BTreeMap<u128, usize> {
+    let mut counts = BTreeMap::new();
+    for span in bodies(queue).iter().flat_map(|body| spans(body)) {
+        *counts.entry(u128::from_be_bytes(span.trace_id.try_into().unwrap())).or_default() += 1;
+    }
+    counts
+}
+
+#[test]
+fn whole_traces_are_dropped_the_ordinary_first_and_the_oldest_first() {
+    // A trace has 7 spans: more than a batch of 3 holds, and not a divisor of 10.
+    for batch_spans in [3, 10, 14] {
+        let mut queue = queue(false, batch_spans, Backlog::new(42, usize::MAX));
+        (1..=30).for_each(|id| _ = queue.add(&record(id, 6, id <= 2)));
+        assert_eq!(survivors(&mut queue), [1, 2, 27, 28, 29, 30].map(|id| (id, 7)).into());
+        assert_eq!(queue.lost(), 24 * 7);
+
+        (1..=30).for_each(|id| _ = queue.add(&record(id, 6, id <= 10)));
+        assert_eq!(survivors(&mut queue), (5..=10).map(|id| (id, 7)).collect());
+    }
+}
+
+#[test]
+fn the_bound_holds_in_bytes_too() {
+    let mut queue = queue(false, 8, Backlog::new(u64::MAX, 20_000));
+    for id in 1..=1000 {
+        queue.add(&record(id, 3, id == 1));
+        assert!(queue.backlog.bytes() <= 20_000);
+    }
+    let left = survivors(&mut queue);
+    assert_eq!((left[&1], left[&1000], queue.lost()), (4, 4, 4 * (1000 - left.len() as u64)));
+}
+
+#[test]
+fn a_request_stays_under_4_mib_whatever_the_spans_hold() {
+    let wide = |bytes| "\u{1}".repeat(bytes);
+    let mut huge = record(1, 0, false);
+    huge.span = Span::new(wide(5 << 20), huge.span.window)
+        .with("text", wide(5 << 20))
+        .with("list", vec![String::new(); 1 << 20])
+        .with("small", true);
+    huge.span.links = vec![Link::new(TraceId(1), SpanId(1), &wide(20_000), &wide(20_000)); 128];
+    let mut many = record(2, 100, false);
+    many.span.children.iter_mut().for_each(|child| child.attributes.set("text", wide(100_000)));
+    let mut long = record(3, 30_000, false);
+    long.span.children.iter_mut().for_each(|child| child.attributes.set("list", vec![wide(1); 3]));
+
+    for is_json in [false, true] {
+        let mut queue = queue(is_json, usize::MAX, Backlog::new(u64::MAX, usize::MAX));
+        [&huge, &many, &huge, &long].into_iter().for_each(|record| _ = queue.add(record));
+        assert_eq!(queue.waiting(), 1 + 101 + 1 + 30_001);
+        let bodies = bodies(&mut queue);
+        assert_eq!((bodies.iter().all(|body| body.len() < 4 << 20), queue.lost()), (true, 0));
+        if !is_json {
+            let cut = spans(&bodies[0]).remove(0);
+            assert_eq!((&*cut.attributes[0].key, cut.dropped_attributes_count), ("small", 2));
+        }
+    }
+}
+
+/// Gives every id, time and measure a new value, as real traffic would. Copies would pack too well.
+fn vary(span: &mut Span, random: &mut StdRng) {
+    span.window = Window::new(
+        span.window.start + random.random_range(0..1 << 24),
+        span.window.end + (1 << 24) + random.random_range(0..1 << 24),
+    );
+    for (_, value) in &mut span.attributes.0 {
+        match value {
+            Value::Float(number) => *number *= random.random_range(0.5..2.0),
+            Value::Int(number) => *number = random.random_range(0..=*number),
+            _ => {}
+        }
+    }
+    span.links.iter_mut().for_each(|link| link.trace = TraceId(random.random()));
+    span.children.iter_mut().for_each(|child| vary(child, random));
+}
+
+#[test]
+fn a_minute_of_200_whisper_jobs_a_second_fits() {
+    let recording = include_bytes!("../../../tests/fixtures/recordings/v1-whisper.jsonl.gz");
+    let (mut reader, mut engine) = (Reader::new(&recording[..]).unwrap(), Engine::default());
+    let mut jobs = Vec::new();
+    while let Some(event) = reader.next_event().unwrap() {
+        engine.handle(event, &mut |output| {
+            if let Output::Job(job) = output {
+                jobs.push(job.record);
+            }
+        });
+    }
+    let largest = jobs.into_iter().max_by_key(|record| record.span.children.len()).unwrap();
+
+    let mut queue = queue(false, DEFAULT_BATCH_SPANS as usize, Backlog::new(u64::MAX, backlog::MAX_BYTES));
+    let mut random = StdRng::seed_from_u64(0);
+    for index in 0..60 * 200 {
+        let mut job = largest.clone();
+        (job.context.trace, job.context.span) = (TraceId(random.random()), SpanId(random.random()));
+        job.unix_offset += index * 5_000_000;
+        vary(&mut job.span, &mut random);
+        queue.add(&job);
+    }
+    let (waiting, bytes) = (queue.waiting(), queue.backlog.bytes());
+    println!("{waiting} spans wait in {} MiB", bytes >> 20);
+    assert_eq!((queue.lost(), waiting > 300_000), (0, true));
+    assert_eq!(bodies(&mut queue).iter().map(|body| spans(body).len() as u64).sum::<u64>(), waiting);
+}
