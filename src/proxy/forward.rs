@@ -5,7 +5,7 @@ use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
 use bytes::Bytes;
-use http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
+use http::header::{CACHE_CONTROL, CONNECTION, CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
@@ -18,7 +18,7 @@ use super::names::Lookup;
 use super::tls::Refusal;
 use super::upstream::{Channel, Failure};
 use super::watch::{Guard, Watch};
-use super::{Proxy, headers};
+use super::{Proxy, descriptors, headers};
 use crate::clock;
 use crate::model::{End, Expect, Fact, GrpcStatus, MILLISECOND, Nanos, SpanId, TraceId, TraceParent};
 use crate::protocol::exchange::Exchange;
@@ -139,7 +139,9 @@ fn advise(proxy: &Proxy, refusal: &Refusal) {
 
 /// Clients may be strangers, so the app's address and the system's error are not shown.
 fn bad_gateway(failure: &Failure, watch: &Watch, is_grpc: bool) -> Reply {
+    let is_full = matches!(failure, Failure::Unreachable(error) if descriptors::have_run_out(error));
     let (end, text) = match failure {
+        _ if is_full => (End::Unreachable, descriptors::REFUSAL),
         Failure::Unreachable(_) => (
             End::Unreachable,
             "The app behind gpuspan is not listening. It may still be loading its model: try again in a moment.\n",
@@ -155,6 +157,10 @@ fn bad_gateway(failure: &Failure, watch: &Watch, is_grpc: bool) -> Reply {
     };
     let mut reply = if is_grpc {
         trailers_only(GrpcStatus::UNAVAILABLE, text)
+    } else if is_full {
+        let mut reply = plain_text(StatusCode::SERVICE_UNAVAILABLE, text.into());
+        reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        reply
     } else {
         plain_text(StatusCode::BAD_GATEWAY, text.into())
     };

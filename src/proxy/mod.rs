@@ -1,6 +1,7 @@
 //! The reverse proxy. It forwards first and watches second, and never waits for telemetry.
 
 mod body;
+mod descriptors;
 mod forward;
 mod headers;
 pub mod knock;
@@ -12,7 +13,7 @@ mod watch;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -87,8 +88,11 @@ impl Proxy {
 
     /// Accepts connections until [`Self::drain`] is called.
     pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+        sockets::notice_vanished_clients(&listener);
         while let Some((stream, peer)) = self.draining.run_until_cancelled(accept(&listener)).await {
-            tokio::spawn(self.clone().serve_connection(stream, peer));
+            if let Some(stream) = descriptors::admit_client(stream) {
+                tokio::spawn(self.clone().serve_connection(stream, peer));
+            }
         }
     }
 
@@ -101,7 +105,9 @@ impl Proxy {
 
     async fn serve_connection(self: Arc<Self>, stream: TcpStream, peer: SocketAddr) {
         let (proxy, channel) = (self.clone(), Arc::new(Channel::default()));
-        let service = service_fn(move |request| {
+        let has_asked = AtomicBool::new(false);
+        let service = service_fn(|request| {
+            has_asked.store(true, Ordering::Relaxed);
             let (proxy, channel) = (proxy.clone(), channel.clone());
             async move { Ok::<_, Infallible>(forward::forward(proxy, &channel, request, peer).await) }
         });
@@ -127,7 +133,14 @@ impl Proxy {
             builder.serve_connection_with_upgrades(TokioIo::new(Lingering::new(stream)), service);
         let mut connection = std::pin::pin!(connection);
         // Errors are the client's or have been reported by the exchange's own watch.
-        if self.draining.run_until_cancelled(connection.as_mut()).await.is_none() {
+        let serving = async {
+            // hyper's own timer starts only once the client has shown which HTTP it speaks.
+            let is_open = tokio::time::timeout(HEADER_TIMEOUT, connection.as_mut()).await.is_err();
+            if is_open && has_asked.load(Ordering::Relaxed) {
+                let _ = connection.as_mut().await;
+            }
+        };
+        if self.draining.run_until_cancelled(serving).await.is_none() {
             connection.as_mut().graceful_shutdown();
             let _ = connection.await;
         }

@@ -5,11 +5,20 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::client::TlsStream;
 
 const LINGER: Duration = Duration::from_secs(2);
+
+/// A client that drops off the network says nothing, and would hold a quiet stream for good.
+/// Connections inherit this from their listener.
+pub fn notice_vanished_clients(listener: &TcpListener) {
+    let probes = TcpKeepalive::new().with_time(Duration::from_secs(60));
+    let probes = probes.with_interval(Duration::from_secs(15)).with_retries(4);
+    let _ = SockRef::from(listener).set_tcp_keepalive(&probes);
+}
 
 /// The errors that a wrapper overlooks.
 trait Judge {

@@ -17,6 +17,7 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_util::either::Either;
 
 use super::body::RequestBody;
+use super::descriptors;
 use super::sockets::{Forgiving, Secured};
 use super::tls::{Refusal, SetupError, Tls};
 
@@ -101,7 +102,12 @@ impl Upstream {
         }
     }
 
+    /// The wait behind another call's attempt to connect counts toward the time limit.
     async fn sender_of(&self, channel: &Channel) -> Result<http2::SendRequest<RequestBody>, Failure> {
+        in_time(self.sender_in_turn(channel)).await
+    }
+
+    async fn sender_in_turn(&self, channel: &Channel) -> Result<http2::SendRequest<RequestBody>, Failure> {
         let mut slot = channel.0.lock().await;
         if let Some(sender) = slot.as_ref().filter(|sender| !sender.is_closed()) {
             return Ok(sender.clone());
@@ -160,15 +166,14 @@ impl Upstream {
                 None => Either::Left(stream),
             }))
         };
-        let opened = tokio::time::timeout(CONNECT_TIMEOUT, opening).await;
-        opened.unwrap_or_else(|_| Err(Failure::Unreachable(io::ErrorKind::TimedOut.into())))
+        in_time(opening).await
     }
 
     async fn dial(&self) -> io::Result<TcpStream> {
         let mut first_error = None;
         for host in &self.target.hosts {
             match TcpStream::connect((host.as_str(), self.target.port)).await {
-                Ok(stream) => return Ok(stream),
+                Ok(stream) => return descriptors::admit_upstream(stream),
                 Err(error) => first_error = first_error.or(Some(error)),
             }
         }
@@ -194,6 +199,11 @@ impl Upstream {
             }
         });
     }
+}
+
+async fn in_time<T>(connecting: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    let connected = tokio::time::timeout(CONNECT_TIMEOUT, connecting).await;
+    connected.unwrap_or_else(|_| Err(Failure::Unreachable(io::ErrorKind::TimedOut.into())))
 }
 
 fn without_body(request: &Request<RequestBody>) -> Request<RequestBody> {
