@@ -49,15 +49,18 @@ pub extern "C" fn gpuspan_bind(tag: u64) {
     with_session(|session| session.bind(tag));
 }
 
-/// Passes a message from the hook to the sidecar.
+/// Passes a message from the hook to the sidecar. One that ends a work outlasts a full queue.
 ///
 /// # Safety
 /// `json` must be a NUL-terminated string.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn gpuspan_send(json: *const c_char) {
+pub unsafe extern "C" fn gpuspan_send(json: *const c_char, ends_work: bool) {
     // SAFETY: the caller vouches for the string.
     let json = unsafe { CStr::from_ptr(json) };
-    with_session(|session| session.send(wire::Message::Hook(json.to_string_lossy().into_owned())));
+    with_session(|session| {
+        let message = wire::Message::Hook(json.to_string_lossy().into_owned());
+        if ends_work { session.send_ending(message) } else { session.send(message) }
+    });
 }
 
 /// Records a CUDA event on the default stream. Null if the app is not using CUDA.

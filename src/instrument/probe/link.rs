@@ -1,6 +1,7 @@
 //! The connection to the sidecar, which may be absent, stalled or restarted.
 
-use std::io::Write;
+use std::io::{ErrorKind, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
@@ -20,6 +21,9 @@ pub static SOCKET: AtomicI32 = AtomicI32::new(-1);
 pub struct Link {
     path: PathBuf,
     stream: Option<UnixStream>,
+    /// One that failed, until the sidecar has closed it too. A stopped sidecar would otherwise
+    /// collect a connection every few seconds, each with a full buffer in the kernel.
+    failed: Option<UnixStream>,
     retry_at: Instant,
     /// What a new connection must be told again.
     tracing: Tracing,
@@ -32,6 +36,7 @@ impl Link {
         Self {
             path,
             stream: None,
+            failed: None,
             retry_at: Instant::now(),
             tracing: Tracing::Off,
             notices: Vec::new(),
@@ -45,6 +50,14 @@ impl Link {
             return false;
         }
         self.retry_at = Instant::now() + RETRY;
+        let is_open = |stream: &mut UnixStream| {
+            stream.read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+        };
+        if self.failed.as_mut().is_some_and(is_open) {
+            return false;
+        }
+        SOCKET.store(-1, Ordering::SeqCst);
+        self.failed = None;
         let Ok(stream) = wire::with_socket_path(&self.path, |path| UnixStream::connect(path)) else {
             return false;
         };
@@ -83,8 +96,8 @@ impl Link {
         // This thread blocks SIGPIPE, so a closed socket is only an error.
         let written = stream.write_all(&frame).is_ok();
         if !written {
-            SOCKET.store(-1, Ordering::SeqCst);
-            self.stream = None;
+            let _ = stream.set_nonblocking(true).and(stream.shutdown(Shutdown::Write));
+            self.failed = self.stream.take();
         }
         written
     }

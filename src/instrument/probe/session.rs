@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering};
-use std::sync::mpsc::{self, SyncSender};
+use std::sync::mpsc::{self, SyncSender, TrySendError};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
@@ -22,6 +22,8 @@ use crate::{contained, os};
 /// Enough for 1.3 million launches a second.
 const MAX_NOTES: usize = 65_536;
 const MAX_COMMANDS: usize = 8192;
+/// More than the jobs that the sidecar keeps open.
+const MAX_LATE_ENDINGS: usize = 65_536;
 /// The most that the app waits for the worker, at its exit or when its profiler starts.
 const WORKER_PATIENCE: Duration = Duration::from_millis(500);
 
@@ -39,6 +41,8 @@ pub struct Session {
     pub timers: Timers,
     pub ledger: Mutex<Ledger>,
     pub lost: AtomicU64,
+    /// Those that the queue had no room for.
+    pub late_endings: Mutex<Vec<Command>>,
     /// For threads with no tag, in a process that a job started.
     pub inherited_tag: u64,
     notes: SyncSender<Note>,
@@ -77,6 +81,7 @@ impl Session {
             timers: Timers::default(),
             ledger: Mutex::default(),
             lost: AtomicU64::new(0),
+            late_endings: Mutex::default(),
             inherited_tag: std::env::var("_GPUSPAN_TAG").ok().and_then(|tag| tag.parse().ok()).unwrap_or(0),
             notes,
             commands,
@@ -146,6 +151,14 @@ impl Session {
 
     pub fn send(&self, message: Message) {
         self.command(Command::Send(message));
+    }
+
+    /// The sidecar would go on waiting for a work whose end was dropped.
+    pub fn send_ending(&self, message: Message) {
+        if let Err(TrySendError::Full(command)) = self.commands.try_send(Command::Send(message)) {
+            let mut late = os::lock(&self.late_endings);
+            if late.len() < MAX_LATE_ENDINGS { late.push(command) } else { self.count_lost(1) }
+        }
     }
 
     fn command(&self, command: Command) {

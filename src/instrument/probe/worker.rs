@@ -104,9 +104,12 @@ impl Worker {
     /// Returns the time up to which CUPTI has delivered.
     fn round(&mut self) -> u64 {
         let started = os::now();
+        // Taken first and sent last, so that each follows all that its work has said.
+        let late_endings = std::mem::take(&mut *os::lock(&self.session.late_endings));
         while let Ok(command) = self.commands.try_recv() {
             self.obey(command);
         }
+        late_endings.into_iter().for_each(|command| self.obey(command));
         let changes = os::lock(&self.session.ledger).take_changes();
         changes.into_iter().for_each(|(ordinal, memory)| self.send_about(ordinal, Message::Memory(memory)));
         let (records, oldest_lent) = {
