@@ -83,7 +83,9 @@ pub fn event(message: Message, now: Nanos, salt: &Salt) -> Option<(Nanos, ProbeE
     let event = match message {
         Message::Hello { .. } | Message::Notice(_) => return None,
         Message::Hook(json) => {
-            let Said { at, what } = serde_json::from_str(&json).ok()?;
+            let Ok(Said { at, what }) = serde_json::from_str(&json) else {
+                return Some((now, ProbeEvent::Lost { count: 1 }));
+            };
             return Some((at.min(now), hook_event(what, at.min(now), salt)?));
         }
         Message::Tracing { at, state } => {

@@ -1,12 +1,16 @@
 //! The Unix socket that probes connect to, with a thread for each.
 
+use std::fmt::Arguments;
 use std::fs::{self, Permissions};
-use std::io::{self, BufReader, ErrorKind, Read};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
+
+use socket2::{Domain, SockAddr, Type};
 
 use super::decode;
 use super::wire::{self, Message};
@@ -16,6 +20,9 @@ use crate::model::{Event, Fact, MAX_TEXT_BYTES, ProbeEvent, clip, printable};
 use crate::protocol::privacy::Salt;
 
 const MAX_PROBES: usize = 256;
+const BACKLOG: i32 = 1024;
+/// A probe greets as soon as it has connected. Until then a client holds one of the places.
+const GREETING_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Removes the socket when dropped.
 pub struct Socket(PathBuf);
@@ -64,63 +71,117 @@ pub fn listen(path: PathBuf, bus: Bus, salt: Salt) -> io::Result<Socket> {
         // Left by a sidecar that was killed.
         fs::remove_file(&path)?;
     }
-    let listener = wire::with_socket_path(&path, |path| UnixListener::bind(path))?;
+    let listener = socket2::Socket::new(Domain::UNIX, Type::STREAM, None)?;
+    wire::with_socket_path(&path, |path| listener.bind(&SockAddr::unix(path)?))?;
     let socket = Socket(path);
     fs::set_permissions(socket.path(), Permissions::from_mode(0o600))?;
+    // Only now, or a lax umask would let anyone in for a moment.
+    listener.listen(BACKLOG)?;
+    let listener = UnixListener::from(listener);
     std::thread::Builder::new().name("probes".into()).spawn(move || accept(&listener, bus, salt))?;
     Ok(socket)
 }
 
+/// For what a client can repeat without end.
+#[derive(Default)]
+struct Repeats(AtomicU64);
+
+impl Repeats {
+    fn warn(&self, problem: Arguments<'_>) {
+        let count = self.0.fetch_add(1, Ordering::Relaxed) + 1;
+        if count.is_power_of_two() {
+            tracing::warn!("{problem} ({count} so far)");
+        }
+    }
+}
+
+struct Shared {
+    bus: Bus,
+    salt: Salt,
+    strangers: Repeats,
+}
+
 fn accept(listener: &UnixListener, bus: Bus, salt: Salt) {
-    let bus = Arc::new(bus);
+    let (shared, refusals) =
+        (Arc::new(Shared { bus, salt, strangers: Repeats::default() }), Repeats::default());
     for (probe, stream) in (1..).zip(listener.incoming()) {
         match stream {
-            Ok(stream) if Arc::strong_count(&bus) <= MAX_PROBES => {
-                let bus = bus.clone();
+            Ok(stream) if Arc::strong_count(&shared) <= MAX_PROBES => {
+                let shared = shared.clone();
                 let _ = std::thread::Builder::new()
                     .name("probe".into())
-                    .spawn(move || serve(stream, probe, &bus, salt));
+                    .spawn(move || serve(stream, probe, &shared));
             }
-            Ok(_) => {
-                tracing::warn!("more than {MAX_PROBES} processes have the probe; the rest are not followed")
-            }
+            Ok(_) => refusals.warn(format_args!(
+                "more than {MAX_PROBES} processes have the probe; the rest are not followed, and their connections are refused"
+            )),
             Err(_) => std::thread::sleep(Duration::from_millis(100)),
         }
     }
 }
 
-fn serve(stream: UnixStream, probe: u32, bus: &Bus, salt: Salt) {
-    let send =
-        |at, event| bus.send_from_probe(Event { at, fact: Fact::Probe { probe, event: Box::new(event) } });
-    let mut stream = BufReader::new(stream);
-    let pid = match read(&mut stream) {
-        Ok(Message::Hello { version: 1..=wire::VERSION, pid }) => pid,
-        Ok(Message::Hello { pid, .. }) => {
+/// The probe's process, if it is one that can be understood.
+fn greeting(stream: &mut BufReader<UnixStream>, strangers: &Repeats) -> Option<u32> {
+    stream.get_ref().set_read_timeout(Some(GREETING_PATIENCE)).ok()?;
+    let first = next(stream);
+    stream.get_ref().set_read_timeout(None).ok()?;
+    match first {
+        Ok(Some(Message::Hello { version: 1..=wire::VERSION, pid })) => return Some(pid),
+        Ok(Some(Message::Hello { pid, .. })) => {
             tracing::warn!(
                 "process {pid} has the probe of a newer gpuspan. Upgrade this one, or restart it with this one"
             );
             // Hanging up would only make it connect again.
-            return drop(io::copy(&mut stream, &mut io::sink()));
+            let _ = io::copy(stream, &mut io::sink());
         }
-        _ => return,
-    };
+        // Another sidecar looks whether the socket is in use.
+        Ok(None) => {}
+        _ => strangers.warn(format_args!(
+            "a client of the probes' socket did not greet as a probe does, and was disconnected"
+        )),
+    }
+    None
+}
+
+fn serve(stream: UnixStream, probe: u32, Shared { bus, salt, strangers }: &Shared) {
+    let send =
+        |at, event| bus.send_from_probe(Event { at, fact: Fact::Probe { probe, event: Box::new(event) } });
+    let mut stream = BufReader::new(stream);
+    let Some(pid) = greeting(&mut stream, strangers) else { return };
     send(clock::now(), ProbeEvent::Connected { pid });
     loop {
-        match read(&mut stream) {
-            Ok(Message::Notice(text)) => {
+        match next(&mut stream) {
+            Ok(Some(Message::Notice(text))) => {
                 tracing::warn!("process {pid}: {}", printable(&clip(&text, MAX_TEXT_BYTES)))
             }
-            Ok(message) => decode::event(message, clock::now(), &salt)
-                .into_iter()
-                .for_each(|(at, event)| send(at, event)),
-            Err(error) => {
-                if error.kind() == ErrorKind::InvalidData {
-                    tracing::warn!(
-                        "process {pid} sent an unreadable message ({error}), and was disconnected"
-                    );
-                }
-                return send(clock::now(), ProbeEvent::Disconnected);
+            Ok(Some(message)) => {
+                decode::event(message, clock::now(), salt).into_iter().for_each(|(at, event)| send(at, event))
             }
+            Ok(None) => break,
+            Err(error) => {
+                let reason = match error.kind() {
+                    ErrorKind::UnexpectedEof => {
+                        "it ends midway, as when either process was stopped or killed".into()
+                    }
+                    _ => error.to_string(),
+                };
+                tracing::warn!("process {pid} sent an unreadable message, and was disconnected: {reason}");
+                send(clock::now(), ProbeEvent::Lost { count: 1 });
+                break;
+            }
+        }
+    }
+    send(clock::now(), ProbeEvent::Disconnected);
+}
+
+/// `None` if the stream ends between messages.
+fn next(stream: &mut impl BufRead) -> io::Result<Option<Message>> {
+    loop {
+        match stream.fill_buf() {
+            Ok([]) => return Ok(None),
+            Ok(_) => return read(stream).map(Some),
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
         }
     }
 }
@@ -130,9 +191,10 @@ pub fn read(stream: &mut impl Read) -> io::Result<Message> {
     stream.read_exact(&mut length)?;
     let length = u32::from_le_bytes(length) as usize;
     if length > wire::MAX_FRAME_BYTES {
-        return Err(io::Error::new(ErrorKind::InvalidData, "too long"));
+        return Err(io::Error::new(ErrorKind::InvalidData, "it is over 1 MiB"));
     }
     let mut frame = vec![0; length];
     stream.read_exact(&mut frame)?;
-    postcard::from_bytes(&frame).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
+    postcard::from_bytes(&frame)
+        .map_err(|_| io::Error::new(ErrorKind::InvalidData, "it is damaged, or from a newer gpuspan"))
 }

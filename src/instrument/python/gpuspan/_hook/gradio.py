@@ -17,6 +17,7 @@ from .work import Work, live_scope
 from .wrapping import around
 
 Function = Callable[..., Any]
+MAX_TEXT_CHARS = 1024
 
 
 def _safely(describe: Callable[[], Any]) -> Any:
@@ -37,12 +38,20 @@ def _name(blocks: Any, function: Any) -> str:
     return str(getattr(block_fn.fn, "__name__", "unnamed"))
 
 
+def _clipped(sent: object) -> str | None:
+    """What a client has sent may be of any length, and the probe's queue counts only messages."""
+    return None if sent is None else str(sent)[:MAX_TEXT_CHARS]
+
+
 def _member(request: Any, caller: Any) -> dict[str, Any]:
     headers = getattr(request, "headers", None)
     traceparent = None if headers is None else headers.get("traceparent")
-    texts = {"session": getattr(caller, "session_hash", None), "user": getattr(caller, "username", None)}
-    member: dict[str, Any] = {key: None if text is None else str(text)[:1024] for key, text in texts.items()}
-    return {**member, "traceparent": traceparent, "queued_at": getattr(caller, "_gpuspan_queued_at", None)}
+    return {
+        "traceparent": _clipped(traceparent),
+        "session": _clipped(getattr(caller, "session_hash", None)),
+        "user": _clipped(getattr(caller, "username", None)),
+        "queued_at": getattr(caller, "_gpuspan_queued_at", None),
+    }
 
 
 def _event_member(event: Any) -> dict[str, Any]:
@@ -64,7 +73,7 @@ def _report_queued(queue: Any, event: Any, refused: bool) -> None:
         "queued",
         member=_event_member(event),
         name=_event_name(queue, event),
-        event=event._id,
+        event=_clipped(event._id),
         refused=refused,
     )
 
@@ -117,7 +126,7 @@ def _direct_work(arguments: dict[str, Any]) -> Work:
     request = request[0] if isinstance(request, list) else request
     function = arguments["block_fn"] if "block_fn" in arguments else arguments["fn_index"]
     member = _member(request, request)
-    member["session"] = arguments.get("session_hash") or member["session"]
+    member["session"] = _clipped(arguments.get("session_hash")) or member["session"]
     return begin(_name(arguments["self"], function), "direct", [member])
 
 
