@@ -119,10 +119,12 @@ impl Engine {
 
     /// Whether anything is open that a device's figures could be charged to.
     pub fn has_jobs(&self) -> bool {
-        self.jobs
-            .open
-            .values()
-            .any(|job| job.request.as_ref().is_none_or(|request| request.expect != Expect::Plumbing))
+        self.jobs.open.values().any(|job| match job.request.as_ref().map(|request| request.expect) {
+            Some(Expect::Plumbing) => false,
+            // A tab that is left open keeps its WebSocket for days.
+            Some(Expect::Socket) => job.closed.is_some() || self.now < job.traffic.end,
+            _ => true,
+        })
     }
 
     /// What no job was charged: untagged kernel time in nanoseconds, and joules if there is a counter.
