@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use crate::attribution::Engine;
 use crate::bus::Inbox;
 use crate::clock;
+use crate::device::Demand;
 use crate::export::metrics::{Health, Metrics};
 use crate::export::otlp::Otlp;
 use crate::export::{line, recording};
@@ -26,7 +27,7 @@ const STORE_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Pipeline {
     pub hook_is_present: Arc<AtomicBool>,
-    pub has_jobs: Arc<AtomicBool>,
+    pub demand: Arc<Demand>,
     pub live: Arc<Mutex<Live>>,
     stop: Arc<AtomicBool>,
     thread: JoinHandle<()>,
@@ -38,14 +39,15 @@ impl Pipeline {
         outlets: Outlets,
         recorder: Option<recording::Writer>,
     ) -> std::io::Result<Self> {
-        let [hook_is_present, has_jobs, stop]: [Arc<AtomicBool>; 3] = Default::default();
+        let [hook_is_present, stop]: [Arc<AtomicBool>; 2] = Default::default();
+        let demand = Arc::<Demand>::default();
         let live = Arc::<Mutex<Live>>::default();
         let worker = Worker {
             engine: Engine::default(),
             outlets,
             recorder,
             hook_is_present: hook_is_present.clone(),
-            has_jobs: has_jobs.clone(),
+            demand: demand.clone(),
             losses: Losses::default(),
             live: live.clone(),
             shown_at: Instant::now(),
@@ -54,7 +56,7 @@ impl Pipeline {
         let thread = std::thread::Builder::new()
             .name("pipeline".into())
             .spawn(move || worker.run(&inbox, &stopping))?;
-        Ok(Self { hook_is_present, has_jobs, live, stop, thread })
+        Ok(Self { hook_is_present, demand, live, stop, thread })
     }
 
     /// Emits the jobs that are left and flushes.
@@ -75,7 +77,7 @@ struct Worker {
     outlets: Outlets,
     recorder: Option<recording::Writer>,
     hook_is_present: Arc<AtomicBool>,
-    has_jobs: Arc<AtomicBool>,
+    demand: Arc<Demand>,
     losses: Losses,
     live: Arc<Mutex<Live>>,
     shown_at: Instant,
@@ -130,7 +132,7 @@ impl Worker {
             inbox.receive(left, |event| self.handle(event));
         }
         self.handle(Event { at: clock::now(), fact: Fact::Tick });
-        self.has_jobs.store(self.engine.has_jobs(), Ordering::Relaxed);
+        self.demand.set(self.engine.has_jobs());
         if self.shown_at.elapsed() >= LIVE_REFRESH {
             self.show(inbox);
         }

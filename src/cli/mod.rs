@@ -33,13 +33,21 @@ use crate::instrument::keeper;
 const USAGE_STATUS: u8 = 2;
 
 pub fn main() -> ExitCode {
+    let status = dispatch();
+    let _ = io::stdout().flush();
+    // SAFETY: it has no preconditions. Unlike `exit`, it runs no finalizer of the driver's libraries,
+    // which could wait for a thread that hangs in them.
+    unsafe { libc::_exit(status.into()) }
+}
+
+fn dispatch() -> u8 {
     let command = match usage::parse() {
         Ok(cli) => cli.command,
         Err(error) => {
             let Some(line) = usage::one_line(&error) else { error.exit() };
             log::start(false);
             tracing::error!("{line}");
-            return ExitCode::from(USAGE_STATUS);
+            return USAGE_STATUS;
         }
     };
     // `exec` and the keeper leave no thread to write a queued line.
@@ -62,10 +70,10 @@ pub fn main() -> ExitCode {
         Command::Keep { sidecar, report, app } => Ok(keeper::keep(sidecar, report, &app.command)
             .unwrap_or_else(|error| run::failed_start(&app.command, &error))),
     };
-    ExitCode::from(status.unwrap_or_else(|error| {
+    status.unwrap_or_else(|error| {
         tracing::error!("{error}");
         1
-    }))
+    })
 }
 
 fn print(text: &str) -> Result<u8> {

@@ -102,9 +102,9 @@ impl Sidecar {
         if let Some(label) = options.label.as_deref().filter(|label| !label.is_empty()) {
             bus.send(Fact::Label(clip(label, MAX_NAME_BYTES)));
         }
-        device::spawn(bus.clone(), pipeline.has_jobs.clone())?;
+        device::spawn(bus.clone(), pipeline.demand.clone())?;
         if options.canary {
-            device::canary::spawn(bus.clone(), pipeline.has_jobs.clone())?;
+            device::canary::spawn(bus.clone(), pipeline.demand.clone())?;
         }
         let (salt, sampler) = (Salt(rand::random()), Sampler::from_env());
         let keeps = Box::new(move |context: &_| sampler.keeps(context));

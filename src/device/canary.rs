@@ -4,12 +4,12 @@
 //! An event pair would not see that: it starts only when the canary's turn has come.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use cudarc::driver::{CudaContext, DriverError, LaunchConfig, sys};
 use cudarc::nvrtc::Ptx;
 
+use super::Demand;
 use crate::bus::Bus;
 use crate::clock;
 use crate::instrument::wire::device_uuid;
@@ -21,7 +21,7 @@ const INTERVAL: Duration = Duration::from_millis(100);
 const FIRST_LAUNCHES: u32 = 20;
 
 /// Uses the first visible device only, because each context takes about 500 MiB.
-pub fn spawn(bus: Bus, has_jobs: Arc<AtomicBool>) -> std::io::Result<()> {
+pub fn spawn(bus: Bus, demand: Arc<Demand>) -> std::io::Result<()> {
     let body = move || {
         // SAFETY: this only tries to load the driver. Without it, cudarc would panic.
         if !unsafe { sys::is_culib_present() } {
@@ -29,7 +29,7 @@ pub fn spawn(bus: Bus, has_jobs: Arc<AtomicBool>) -> std::io::Result<()> {
                 "--canary needs libcuda.so.1, which comes with NVIDIA's driver. Going on without it"
             );
         }
-        let Err(DriverError(status)) = sing(&bus, &has_jobs);
+        let Err(DriverError(status)) = sing(&bus, &demand);
         tracing::warn!(
             "the canary has stopped ({status:?}). Check CUDA_VISIBLE_DEVICES and that 500 MiB are free"
         );
@@ -37,7 +37,7 @@ pub fn spawn(bus: Bus, has_jobs: Arc<AtomicBool>) -> std::io::Result<()> {
     std::thread::Builder::new().name("canary".into()).spawn(body).map(drop)
 }
 
-fn sing(bus: &Bus, has_jobs: &AtomicBool) -> Result<std::convert::Infallible, DriverError> {
+fn sing(bus: &Bus, demand: &Demand) -> Result<std::convert::Infallible, DriverError> {
     let context = CudaContext::new(0)?;
     let uuid = device_uuid(context.uuid()?.bytes);
     let kernel = context.load_module(Ptx::from_src(KERNEL))?.load_function("canary")?;
@@ -46,7 +46,7 @@ fn sing(bus: &Bus, has_jobs: &AtomicBool) -> Result<std::convert::Infallible, Dr
     tracing::info!("the canary is running on {uuid}");
     let mut owed = FIRST_LAUNCHES;
     loop {
-        if owed > 0 || has_jobs.load(Ordering::Relaxed) {
+        if owed > 0 || demand.wait(Duration::MAX) {
             owed = owed.saturating_sub(1);
             let launched = clock::now();
             // SAFETY: the kernel takes no arguments and touches no memory.

@@ -1,22 +1,27 @@
 //! Polls every device on a thread of its own, since a driver call can block.
 
 pub mod canary;
+mod demand;
 mod holders;
 mod nvml;
+mod outage;
 mod processes;
 pub mod survey;
 mod xid;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+pub use self::demand::Demand;
 use self::holders::Holders;
+use self::outage::Outage;
 use crate::bus::Bus;
 use crate::model::{DeviceEvent, DeviceInfo, Fact, Reading, Sample};
 
 /// A quarter of the utilization window, so that each update is seen soon after it is made.
 const POLL: Duration = Duration::from_millis(50);
+/// With no job open: just often enough for each 200 ms step of the history. A job ends the wait.
+const IDLE_POLL: Duration = Duration::from_millis(160);
 /// A sample costs about 6 ms of CPU, so one is taken seldom, and hardly ever with no job open.
 const SAMPLE: Duration = Duration::from_millis(500);
 const IDLE_SAMPLE: Duration = Duration::from_secs(2);
@@ -34,25 +39,28 @@ trait Vendor {
     fn holders(&mut self, index: u32) -> Option<Vec<(u32, Option<u64>)>>;
 }
 
-/// The thread is never joined: a hung driver must not hold up the exit.
-pub fn spawn(bus: Bus, has_jobs: Arc<AtomicBool>) -> std::io::Result<()> {
-    std::thread::Builder::new().name("devices".into()).spawn(move || watch(&bus, &has_jobs)).map(drop)
+/// The threads are never joined: a hung driver must not hold up the exit.
+pub fn spawn(bus: Bus, demand: Arc<Demand>) -> std::io::Result<()> {
+    let outage = Arc::<Outage>::default();
+    outage.expect_after(Duration::ZERO);
+    let watched = outage.clone();
+    std::thread::Builder::new().name("device-watchdog".into()).spawn(move || watched.watch_for_hangs())?;
+    std::thread::Builder::new().name("devices".into()).spawn(move || watch(&bus, &demand, &outage)).map(drop)
 }
 
-fn watch(bus: &Bus, has_jobs: &AtomicBool) {
+fn watch(bus: &Bus, demand: &Demand, outage: &Outage) {
     let mut said = Said::default();
     let mut retry = FIRST_RETRY;
     loop {
         let began = Instant::now();
         let Err(reason) = nvml::open().and_then(|driver| {
-            xid::listen_during(&driver, bus, || poll(nvml::Nvidia::new(&driver), bus, has_jobs, &mut said))
+            xid::listen_during(&driver, bus, || {
+                poll(nvml::Nvidia::new(&driver), bus, demand, outage, &mut said)
+            })
         });
-        if !std::mem::replace(&mut said.outage, true) {
-            tracing::warn!(
-                "no GPU readings: {reason}. Requests are still served and traced, and gpuspan keeps trying"
-            );
-        }
+        outage.begin(&reason);
         retry = if began.elapsed() > LONGEST_RETRY { FIRST_RETRY } else { retry };
+        outage.expect_after(retry);
         std::thread::sleep(retry);
         retry = (retry * 2).min(LONGEST_RETRY);
     }
@@ -61,7 +69,6 @@ fn watch(bus: &Bus, has_jobs: &AtomicBool) {
 /// Each thing is said once, not at every poll.
 #[derive(Default)]
 struct Said {
-    outage: bool,
     lines: Vec<String>,
 }
 
@@ -77,7 +84,8 @@ impl Said {
 fn poll(
     mut vendor: impl Vendor,
     bus: &Bus,
-    has_jobs: &AtomicBool,
+    demand: &Demand,
+    outage: &Outage,
     said: &mut Said,
 ) -> Result<std::convert::Infallible, String> {
     let devices = vendor.devices()?;
@@ -87,7 +95,7 @@ fn poll(
     let mut sampled_at: Option<Instant> = None;
     loop {
         let mut failures = Vec::new();
-        let in_full = has_jobs.load(Ordering::Relaxed);
+        let in_full = demand.wait(Duration::ZERO);
         let samples = sampled_at.is_none_or(|at| at.elapsed() >= if in_full { SAMPLE } else { IDLE_SAMPLE });
         if samples {
             sampled_at = Some(Instant::now());
@@ -119,10 +127,13 @@ fn poll(
             return Err(failures.pop().unwrap_or_else(|| "the driver lists no device".to_owned()));
         }
         failures.iter().filter(|line| said.is_new(line)).for_each(|line| tracing::warn!("{line}"));
-        if std::mem::take(&mut said.outage) {
-            tracing::info!("GPU readings are available now");
+        outage.expect_after(IDLE_POLL);
+        outage.end();
+        if in_full {
+            std::thread::sleep(POLL);
+        } else {
+            demand.wait(IDLE_POLL);
         }
-        std::thread::sleep(POLL);
     }
 }
 

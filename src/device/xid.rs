@@ -12,7 +12,7 @@ use crate::bus::Bus;
 use crate::model::{DeviceEvent, Fact};
 
 /// How long one wait lasts, and so how soon the driver is let go of in an outage.
-const WAIT_MS: u32 = 200;
+const WAIT_MS: u32 = 1000;
 /// NVML's own number for an error that it cannot name.
 const UNKNOWN_XID: u64 = 999;
 

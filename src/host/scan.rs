@@ -9,6 +9,8 @@ use crate::protocol::failure::Scanner;
 
 /// After this much silence, no more of a message is coming.
 const QUIET: Duration = Duration::from_millis(100);
+/// With nothing to flush, there is no hurry.
+const REST: Duration = Duration::from_secs(2);
 /// Bytes may then take up to [`QUIET`] to come, so a report is at most half a second late.
 const LONGEST_HOLD: Duration = Duration::from_millis(400);
 
@@ -46,7 +48,7 @@ impl Scan {
 
     /// Flushes if the stream has gone quiet. Returns how soon to call again.
     pub fn tick(&mut self) -> Duration {
-        let Some(fed_at) = self.fed_at else { return QUIET };
+        let Some(fed_at) = self.fed_at else { return REST };
         QUIET.checked_sub(fed_at.elapsed()).unwrap_or_else(|| {
             self.flush();
             QUIET

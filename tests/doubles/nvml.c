@@ -1,7 +1,8 @@
 /* A double of NVML. It reads its state at each call from the file that DOUBLE_NVML names:
  * lines of "<key> <number>", where a key starts with its device's index. A figure with no line
  * is not supported, and while there is an "error" line every call returns that number.
- * While there is a "hung" line, no call returns. */
+ * While there is a "hung" line, no call returns, nor does the library's finalizer.
+ * If DOUBLE_NVML_CALLS names a file, some calls add a line to it. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,6 +24,14 @@ static int health(void) {
     uint64_t error;
     while (find("hung", &error)) nanosleep(&(struct timespec){.tv_nsec = 20000000}, NULL);
     return find("error", &error) ? error : OK;
+}
+
+__attribute__((destructor)) static void finalize(void) { health(); }
+
+static void note(const char *call) {
+    const char *path = getenv("DOUBLE_NVML_CALLS");
+    FILE *file = path ? fopen(path, "a") : NULL;
+    if (file) fprintf(file, "%s\n", call), fclose(file);
 }
 
 static int wide(intptr_t device, const char *name, uint64_t *value) {
@@ -53,7 +62,10 @@ int nvmlDeviceGetUUID(intptr_t device, char *uuid, unsigned size) {
     for (; *uuid; uuid++) if (*uuid == '_') *uuid = '0' + device - 1;
     return OK;
 }
-int nvmlDeviceGetUtilizationRates(intptr_t device, unsigned *rates) { return narrow(device, "utilization", rates); }
+int nvmlDeviceGetUtilizationRates(intptr_t device, unsigned *rates) {
+    note("utilization");
+    return narrow(device, "utilization", rates);
+}
 int nvmlDeviceGetPowerUsage(intptr_t device, unsigned *milliwatts) { return narrow(device, "power", milliwatts); }
 int nvmlDeviceGetTemperature(intptr_t device, int sensor, unsigned *celsius) { return narrow(device, "temperature", celsius); }
 int nvmlDeviceGetClockInfo(intptr_t device, int clock, unsigned *mhz) {
@@ -77,6 +89,7 @@ int nvmlDeviceGetMemoryInfo_v2(intptr_t device, uint64_t *memory) {
 /* The counter runs at the power that "energy" gives. */
 int nvmlDeviceGetTotalEnergyConsumption(intptr_t device, uint64_t *millijoules) {
     static uint64_t counter, read_at;
+    note("energy");
     uint64_t milliwatts = 0;
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
@@ -95,6 +108,7 @@ static unsigned list(intptr_t device, const char *kind, unsigned *rows, int word
     return count;
 }
 int nvmlDeviceGetProcessUtilization(intptr_t device, unsigned *rows, unsigned *count, uint64_t since) {
+    note("shares");
     if (narrow(device, "shareless", &(unsigned){0}) == OK) return NOT_SUPPORTED;
     *count = list(device, "busy", rows, 8);
     for (unsigned row = 0; rows && row < *count; row++) rows[row * 8 + 4] = 40;
@@ -117,6 +131,7 @@ static int holders(intptr_t device, const char *kind, const char *memory, unsign
     return error ? error : *count > room ? INSUFFICIENT_SIZE : OK;
 }
 int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t device, unsigned *count, struct process *rows) {
+    note("processes");
     return holders(device, "present", "held", count, rows);
 }
 int nvmlDeviceGetGraphicsRunningProcesses_v3(intptr_t device, unsigned *count, struct process *rows) {
@@ -139,6 +154,7 @@ int nvmlDeviceRegisterEvents(intptr_t device, uint64_t types, unsigned *set) {
 }
 int nvmlEventSetWait_v2(unsigned *set, uint64_t *event, unsigned timeout_ms) {
     static uint64_t told[MAX_DEVICES];
+    note("events");
     for (unsigned waited = 0; waited <= timeout_ms; waited += 20) {
         int error = health();
         for (int index = 0; index < MAX_DEVICES; index++) {
