@@ -12,6 +12,8 @@ mod device;
 mod doctor;
 mod export;
 mod findings;
+#[cfg(test)]
+mod fuzz;
 mod host;
 mod instrument;
 mod model;

@@ -5,6 +5,8 @@
 pub mod assets;
 mod decode;
 pub mod environment;
+#[cfg(test)]
+mod fuzz;
 pub mod keeper;
 pub mod listener;
 pub mod wire;

@@ -197,6 +197,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+    use crate::fuzz;
 
     #[derive(Default)]
     struct All(Vec<String>);
@@ -250,7 +251,7 @@ mod tests {
             let mut want = All::default();
             walk(&value, &mut Vec::new(), &mut want);
             let mut scanner = Scanner::<All>::default();
-            text.as_bytes().chunks(rng.random_range(1..9)).for_each(|chunk| scanner.feed(chunk));
+            fuzz::split(text.as_bytes(), &mut rng).into_iter().for_each(|chunk| scanner.feed(chunk));
             assert_eq!(scanner.finish().0, want.0, "{text}");
         }
     }
@@ -267,12 +268,30 @@ mod tests {
     }
 
     #[test]
-    fn noise_stays_within_the_limits() {
+    fn fuzz_json_against_serde() {
         let mut rng = StdRng::seed_from_u64(2);
-        let mut scanner = Scanner::<All>::default();
-        for _ in 0..200_000 {
-            scanner.feed(&[*b"{[]}\",:\\ 1e-t\xff".choose(&mut rng).unwrap()]);
-            assert!(scanner.path.len() <= MAX_DEPTH && scanner.token.len() <= MAX_TOKEN_BYTES + 1);
-        }
+        let seeds = fuzz::seeds((0..200).map(|_| random_value(&mut rng, 0).to_string()));
+        let scan = |chunks: Vec<&[u8]>| {
+            let mut scanner = Scanner::<All>::default();
+            for chunk in chunks {
+                scanner.feed(chunk);
+                assert!(scanner.path.len() <= MAX_DEPTH && scanner.token.len() <= MAX_TOKEN_BYTES + 1);
+            }
+            scanner.finish().0
+        };
+        let words = r#"[[[[[[[[|]]]]]]]]|{"a":|\"|\u00e9|\ud83c\udfa4|1e-3|-0|false"#;
+        fuzz::Target { seeds, words, quick_rounds: 5000 }.run(|input, random| {
+            let found = fuzz::however_split(random, |split| scan(split(input)));
+            let is_shallow = input.iter().filter(|byte| b"[{".contains(byte)).count() <= MAX_DEPTH;
+            let value = serde_json::from_slice::<Value>(input).ok();
+            let Some(value) = value.filter(|_| is_shallow && input.len() <= MAX_TOKEN_BYTES) else {
+                return false;
+            };
+            // serde sorts keys, and keeps the last of those that repeat.
+            let mut want = All::default();
+            walk(&value, &mut Vec::new(), &mut want);
+            assert_eq!(want.0.iter().find(|value| !found.contains(value)), None);
+            true
+        });
     }
 }

@@ -3,6 +3,8 @@
 mod excerpt;
 pub mod exchange;
 pub mod failure;
+#[cfg(test)]
+mod fuzz;
 pub mod gradio;
 pub mod grpc;
 mod inference;

@@ -90,6 +90,9 @@ impl Splitter {
                 emit(Piece::End(&self.event));
             }
             self.event.clear();
+        } else if self.field == Field::Name {
+            // With no colon, the value is empty.
+            self.begin_value(emit);
         }
         self.name.clear();
         self.field = Field::Name;

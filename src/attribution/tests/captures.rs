@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use http::{HeaderMap, HeaderName, Request, StatusCode};
+use http::{HeaderMap, HeaderName, Request};
 
 use super::Harness;
-use crate::model::{End, Fact, MILLISECOND, Nanos, Record, SECOND, SpanId, TraceId, attr};
+use crate::fuzz::{Splitter, Target, fixtures, however_split, replay};
+use crate::model::{End, Event, Fact, MILLISECOND, Nanos, Record, SECOND, SpanId, TraceId, attr};
 use crate::protocol::exchange::Exchange;
 use crate::protocol::gradio::{Api, Site};
 use crate::protocol::privacy::Salt;
@@ -16,47 +17,52 @@ use crate::protocol::request;
 type Connections = HashMap<String, (Exchange, bool)>;
 
 fn headers(text: &str) -> HeaderMap {
-    let pairs = text.split("; ").filter_map(|pair| pair.split_once(": "));
-    pairs.map(|(name, value)| (name.parse::<HeaderName>().unwrap(), value.parse().unwrap())).collect()
+    let pairs = text.split("; ").take(256).filter_map(|pair| pair.split_once(": "));
+    pairs.filter_map(|(name, value)| Some((name.parse::<HeaderName>().ok()?, value.parse().ok()?))).collect()
 }
 
-/// Bodies pass in pieces of 7 bytes, so that every kind of token is split somewhere.
-fn play_line(line: &str, number: u64, at: Nanos, site: &Arc<Site>, open: &mut Connections) -> Vec<Fact> {
-    let [connection, direction, kind, rest] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else {
-        panic!("{line}")
+/// `None` for a line that is damaged, or whose exchange is over.
+fn play_line(
+    line: &str,
+    number: u64,
+    site: &Arc<Site>,
+    open: &mut Connections,
+    split: Splitter<'_>,
+    events: &mut Vec<Event>,
+) -> Option<()> {
+    let [ms, connection, direction, kind, rest] = line.trim_start().splitn(5, ' ').collect::<Vec<_>>()[..]
+    else {
+        return None;
     };
+    let at = (ms.parse::<f64>().ok()?.min(1e9) * MILLISECOND as f64) as Nanos;
     let (start, head) = rest.split_once("  ").unwrap_or((rest, ""));
     let words: Vec<_> = start.split(' ').collect();
-    let mut facts = Vec::new();
-    let mut emit = |fact| facts.push(fact);
+    let mut emit = |fact| events.push(Event { at, fact });
     if (direction, kind) == (">", "head") {
         let (mut parts, ()) =
-            Request::builder().method(words[0]).uri(words[1]).body(()).unwrap().into_parts();
+            Request::builder().method(words[0]).uri(*words.get(1)?).body(()).ok()?.into_parts();
         parts.headers = headers(head);
         let context = request::span_context(&parts.headers, TraceId(number.into()), SpanId(number << 32));
         let (exchange, described) = Exchange::open(site.clone(), &parts, ([127, 0, 0, 1], 1).into(), context);
         open.insert(connection.to_owned(), (exchange, false));
-        return vec![Fact::Opened(Box::new(described))];
+        emit(Fact::Opened(Box::new(described)));
+        return Some(());
     }
-    let Some((exchange, has_length)) = open.get_mut(connection) else { return facts };
+    let (exchange, has_length) = open.get_mut(connection)?;
     let end = match (direction, kind) {
         (">", "body") => {
-            rest.as_bytes().chunks(7).for_each(|piece| exchange.request_data(piece));
+            split(rest.as_bytes()).into_iter().for_each(|piece| exchange.request_data(piece));
             exchange.request_end(at);
             None
         }
         ("<", "head") => {
             *has_length = head.contains("content-length");
-            exchange.response_head(
-                StatusCode::from_bytes(words[1].as_bytes()).unwrap(),
-                &headers(head),
-                &mut emit,
-            );
+            exchange.response_head(words.get(1)?.parse().ok()?, &headers(head), &mut emit);
             None
         }
         ("<", "body" | "chunk") => {
-            let bytes = rest.replace("\\r", "\r").replace("\\n", "\n");
-            bytes.as_bytes().chunks(7).for_each(|piece| exchange.response_data(piece, at, &mut emit));
+            let text = rest.replace("\\r", "\r").replace("\\n", "\n");
+            split(text.as_bytes()).into_iter().for_each(|piece| exchange.response_data(piece, at, &mut emit));
             has_length.then_some(End::Complete)
         }
         ("<", "end") => Some(End::Complete),
@@ -65,25 +71,46 @@ fn play_line(line: &str, number: u64, at: Nanos, site: &Arc<Site>, open: &mut Co
         _ => None,
     };
     if let Some(end) = end {
-        open.remove(connection).unwrap().0.close(end, &mut emit);
+        open.remove(connection)?.0.close(end, &mut emit);
     }
-    facts
+    Some(())
 }
 
-fn play(name: &str, root: &str) -> Vec<Record> {
-    let path = format!("{}/tests/fixtures/gradio-wire/{name}.txt", env!("CARGO_MANIFEST_DIR"));
+fn events(capture: &str, root: &str, split: Splitter<'_>) -> Vec<Event> {
     let site = Arc::new(Site::new(Salt([0; 16])));
     // The captures leave out the page and the config, which would have shown this.
     site.found_app(root, Api::Bare);
-    let (mut harness, mut open) = (Harness::default(), Connections::new());
-    for (line, number) in std::fs::read_to_string(path).unwrap().lines().skip(1).zip(1..) {
-        let (ms, line) = line.trim_start().split_once(' ').unwrap();
-        let at = (ms.parse::<f64>().unwrap() * MILLISECOND as f64) as Nanos;
-        play_line(line, number, at, &site, &mut open).into_iter().for_each(|fact| harness.handle(at, fact));
+    let (mut events, mut open) = (Vec::new(), Connections::new());
+    for (line, number) in capture.lines().skip(1).zip(1..) {
+        play_line(line, number, &site, &mut open, split, &mut events);
+    }
+    events
+}
+
+/// Bodies pass in pieces of 7 bytes, so that every kind of token is split somewhere.
+fn play(name: &str, root: &str) -> Vec<Record> {
+    let path = format!("{}/tests/fixtures/gradio-wire/{name}.txt", env!("CARGO_MANIFEST_DIR"));
+    let (capture, mut harness) = (std::fs::read_to_string(path).unwrap(), Harness::default());
+    for Event { at, fact } in events(&capture, root, &mut |bytes| bytes.chunks(7).collect()) {
+        harness.handle(at, fact);
     }
     harness.run_until(700 * SECOND);
     harness.records.sort_by_key(|record| record.context.span);
     harness.records
+}
+
+#[test]
+fn fuzz_gradios_traffic() {
+    let words = "process_starts|process_completed|close_stream|unexpected_error|complete|error|success|false|output|\
+        duration|event_id|session_hash|fn_index|path|is_generating|result|isError|eof|end|cancel|reset|run|call|\
+        stream|upload|mcp|gradio_api|500|503|101|\\n\\n|CUDA out of memory. Tried to allocate 2.00 GiB";
+    Target { seeds: fixtures("gradio-wire"), words, quick_rounds: 1000 }.run(|input, random| {
+        let capture = String::from_utf8_lossy(input);
+        let events = however_split(random, |split| events(&capture, "", split));
+        replay::attribute(
+            events.into_iter().flat_map(|event| [Event { at: event.at, fact: Fact::Tick }, event]),
+        ) > 0
+    });
 }
 
 fn outcomes(records: &[Record]) -> String {

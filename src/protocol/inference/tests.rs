@@ -5,6 +5,7 @@ use http::{HeaderMap, Method, StatusCode};
 use rand::prelude::*;
 
 use super::{Call, route};
+use crate::fuzz::{Splitter, however_split};
 use crate::model::{Failure, FailureKind, Inference, Progress};
 
 const CHAT: &str = "/v1/chat/completions";
@@ -26,22 +27,14 @@ fn headers(lines: &str) -> HeaderMap {
 /// Also checks that the result is the same wherever the chunks split, and holds none of the text.
 fn read(path: &str, request: (&str, &[u8]), answer: (&str, &[u8])) -> Read {
     let mut rng = StdRng::seed_from_u64(6);
-    let mut read_by = |most: usize| {
-        let mut split = |mut bytes: &[u8], feed: &mut dyn FnMut(&[u8])| {
-            while !bytes.is_empty() {
-                let chunk;
-                (chunk, bytes) = bytes.split_at(rng.random_range(0..=most).min(bytes.len()));
-                feed(chunk);
-            }
-        };
+    let read_by = |split: Splitter<'_>| {
         let mut call = Call::open(route::classify(&Method::POST, path).unwrap(), &headers(request.0));
-        split(request.1, &mut |chunk| call.request_data(chunk));
+        split(request.1).into_iter().for_each(|chunk| call.request_data(chunk));
         call.response_head(StatusCode::OK, &headers(answer.0));
-        split(answer.1, &mut |chunk| call.response_data(chunk, 7));
+        split(answer.1).into_iter().for_each(|chunk| call.response_data(chunk, 7));
         call.finish()
     };
-    let whole = read_by(1 << 30);
-    (1..100).for_each(|most| assert_eq!(read_by(most), whole, "in chunks of up to {most}"));
+    let whole = (0..100).fold(None, |_, _| however_split(&mut rng, read_by));
     assert!(!format!("{whole:?}").contains("hush"));
     whole
 }
@@ -164,15 +157,4 @@ fn a_path_alone_proves_little() {
     assert_eq!(read("/api/chat", (JSON, br#"{"data":["hush"]}"#), (JSON, br#"{"error":"hush"}"#)), None);
     assert!(read("/openai/v1/completions", ASKED, (JSON, b"{}")).is_some());
     assert_eq!(route::classify(&Method::GET, CHAT), None);
-}
-
-#[test]
-fn noise_is_read_alike_wherever_it_splits() {
-    let pieces =
-        [WORD, STOP, "\n", "\n\n", "\r", "data: ", "[DONE]", "{", "]", "\"", "\\", "event: error", "{}"];
-    let mut rng = StdRng::seed_from_u64(7);
-    for head in [EVENTS, LINES, JSON].repeat(10) {
-        let body: String = (0..12).map(|_| *pieces.choose(&mut rng).unwrap()).collect();
-        assert!(read(CHAT, ASKED, (head, body.as_bytes())).is_some());
-    }
 }

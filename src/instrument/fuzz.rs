@@ -1,0 +1,87 @@
+//! Whatever can be read from a probe's socket, on through attribution.
+
+use std::sync::LazyLock;
+
+use rand::prelude::*;
+
+use super::wire::Message;
+use super::{decode, listener};
+use crate::fuzz::{Target, replay, seeds};
+use crate::model::{DeviceEvent, Event, Fact, GIB, MILLISECOND, ProbeEvent, Reading, SECOND};
+use crate::protocol::privacy::Salt;
+
+/// Messages as JSON, among the hook's own. Each comes 50 ms after the last, from 1 s on.
+const SCRIPT: &str = include_str!("../../tests/fixtures/probe-messages.jsonl");
+
+static AROUND: LazyLock<Vec<Fact>> = LazyLock::new(|| {
+    let lines = replay::RARE_EVENTS.lines().skip(1);
+    lines.map(|line| serde_json::from_str::<Event>(line).unwrap().fact).collect()
+});
+
+fn frames(script: &[u8]) -> Vec<u8> {
+    let each = String::from_utf8_lossy(script)
+        .lines()
+        .map(|line| {
+            let message = serde_json::from_str(line).unwrap_or_else(|_| Message::Hook(line.to_owned()));
+            let frame = postcard::to_stdvec(&message).unwrap();
+            [&(frame.len() as u32).to_le_bytes()[..], &frame].concat()
+        })
+        .collect::<Vec<_>>();
+    each.concat()
+}
+
+/// Beside proxied requests and a device that is being read. Returns how many jobs came out.
+fn hear(mut stream: &[u8], random: &mut StdRng) -> usize {
+    let from_probe = |at, event| Event { at, fact: Fact::Probe { probe: 1, event: Box::new(event) } };
+    let from_device = |at, event| Event { at, fact: Fact::Device(Box::new(event)) };
+    let reading = Reading { memory_used_bytes: Some(23 * GIB), power_mw: Some(1), ..Default::default() };
+    let around = |is_wanted: fn(&Fact) -> bool| AROUND.iter().filter(move |fact| is_wanted(fact)).cloned();
+    let before = around(|fact| match fact {
+        Fact::Device(event) => matches!(**event, DeviceEvent::Found(_)),
+        _ => matches!(fact, Fact::Opened(_) | Fact::Price(_) | Fact::Probe { .. }),
+    });
+    let mut events: Vec<_> = before.map(|fact| Event { at: 0, fact }).collect();
+    let mut now = SECOND;
+    // The sidecar would hang up at the first bad frame, and the next connection would go on.
+    while !stream.is_empty() {
+        let event =
+            listener::read(&mut stream).ok().and_then(|message| decode::event(message, now, &Salt([0; 16])));
+        events.extend(event.map(|(at, event)| {
+            assert!(at <= now);
+            from_probe(at, event)
+        }));
+        if random.random_ratio(1, 3) {
+            events.push(from_device(now, DeviceEvent::Read { index: 0, reading: reading.clone() }));
+            events.push(Event { at: now, fact: Fact::Tick });
+        }
+        now += 50 * MILLISECOND;
+    }
+    events.extend(around(|fact| matches!(fact, Fact::Closed(_))).map(|fact| Event { at: now, fact }));
+    events.extend(random.random_bool(0.5).then(|| from_probe(now, ProbeEvent::Disconnected)));
+    events.extend([1, 6, 70].map(|seconds| Event { at: now + seconds * SECOND, fact: Fact::Tick }));
+    replay::attribute(events)
+}
+
+#[test]
+fn the_script_is_understood() {
+    let mut stream = &frames(SCRIPT.as_bytes())[..];
+    for line in SCRIPT.lines() {
+        let event = decode::event(listener::read(&mut stream).unwrap(), SECOND, &Salt([0; 16]));
+        assert!(event.is_some_and(|(_, event)| event != ProbeEvent::Lost { count: 1 }), "{line}");
+    }
+}
+
+#[test]
+fn fuzz_the_wires_bytes() {
+    let seeds = vec![frames(SCRIPT.as_bytes())];
+    Target { seeds, words: "\x01|\x06|\x09|\x0a|\x0c|\x7f|\0\0\x10\0", quick_rounds: 1000 }
+        .run(|input, random| hear(input, random) > 0);
+}
+
+#[test]
+fn fuzz_the_probes_and_the_hooks_messages() {
+    let words =
+        "On|Off|Paused|ok|error|cancelled|crashed|http|direct|queued|run|preprocess|card|null|256|512|257";
+    Target { seeds: seeds([SCRIPT]), words, quick_rounds: 1000 }
+        .run(|input, random| hear(&frames(input), random) > 0);
+}
