@@ -86,7 +86,7 @@ impl Usage {
         other.by_name.iter().for_each(|(name, total)| tally(&mut self.by_name, *name, *total));
         self.by_stage.extend(&other.by_stage);
         self.copy_ns += other.copy_ns;
-        self.copy_bytes += other.copy_bytes;
+        self.copy_bytes = self.copy_bytes.saturating_add(other.copy_bytes);
         self.wait_ns += other.wait_ns;
         self.copy_wait_ns += other.copy_wait_ns;
         self.only_copying_ns += other.only_copying_ns;

@@ -11,6 +11,7 @@ use crate::attribution::Engine;
 use crate::export::line;
 use crate::export::recording::Reader;
 use crate::export::spans::{Converter, Sizes, Spans};
+use crate::instrument::fuzz::scripted_events;
 use crate::model::{Event, Fact, Output, Record, Row};
 
 /// A recording of what the real ones lack.
@@ -62,7 +63,9 @@ fn fuzz_recordings_through_replay() {
     let words = "ok|error|cancelled|crashed|http|direct|queued|paused|off|on|broken|client_left|unreachable|plain|\
         socket|work|tool_call|device_fault|host_oom|crash|log|null|\n{\"at\":1,\"fact\":{\"price\":1e308}}\n";
     let mut seeds = recordings();
-    seeds.push(RARE_EVENTS.into());
+    let scripted = scripted_events().into_iter().map(|event| serde_json::to_string(&event).unwrap() + "\n");
+    let header = RARE_EVENTS.split_inclusive('\n').take(1).map(str::to_owned);
+    seeds.extend([RARE_EVENTS.into(), header.chain(scripted).collect::<String>().into()]);
     Target { seeds, words, quick_rounds: 400 }.run(|input, _| {
         let Ok(mut reader) = Reader::new(Cursor::new(input.to_vec())) else { return false };
         // `replay` stops at a damaged line, and the operator is told to remove it.

@@ -30,8 +30,8 @@ fn frames(script: &[u8]) -> Vec<u8> {
     each.concat()
 }
 
-/// Beside proxied requests and a device that is being read. Returns how many jobs came out.
-fn hear(mut stream: &[u8], random: &mut StdRng) -> usize {
+/// Beside proxied requests and a device that is being read.
+fn hear(mut stream: &[u8], random: &mut StdRng) -> Vec<Event> {
     let from_probe = |at, event| Event { at, fact: Fact::Probe { probe: 1, event: Box::new(event) } };
     let from_device = |at, event| Event { at, fact: Fact::Device(Box::new(event)) };
     let reading = Reading { memory_used_bytes: Some(23 * GIB), power_mw: Some(1), ..Default::default() };
@@ -59,7 +59,11 @@ fn hear(mut stream: &[u8], random: &mut StdRng) -> usize {
     events.extend(around(|fact| matches!(fact, Fact::Closed(_))).map(|fact| Event { at: now, fact }));
     events.extend(random.random_bool(0.5).then(|| from_probe(now, ProbeEvent::Disconnected)));
     events.extend([1, 6, 70].map(|seconds| Event { at: now + seconds * SECOND, fact: Fact::Tick }));
-    replay::attribute(events)
+    events
+}
+
+pub fn scripted_events() -> Vec<Event> {
+    hear(&frames(SCRIPT.as_bytes()), &mut StdRng::seed_from_u64(0))
 }
 
 #[test]
@@ -75,7 +79,7 @@ fn the_script_is_understood() {
 fn fuzz_the_wires_bytes() {
     let seeds = vec![frames(SCRIPT.as_bytes())];
     Target { seeds, words: "\x01|\x06|\x09|\x0a|\x0c|\x7f|\0\0\x10\0", quick_rounds: 1000 }
-        .run(|input, random| hear(input, random) > 0);
+        .run(|input, random| replay::attribute(hear(input, random)) > 0);
 }
 
 #[test]
@@ -83,5 +87,5 @@ fn fuzz_the_probes_and_the_hooks_messages() {
     let words =
         "On|Off|Paused|ok|error|cancelled|crashed|http|direct|queued|run|preprocess|card|null|256|512|257";
     Target { seeds: seeds([SCRIPT]), words, quick_rounds: 1000 }
-        .run(|input, random| hear(&frames(input), random) > 0);
+        .run(|input, random| replay::attribute(hear(&frames(input), random)) > 0);
 }

@@ -6,7 +6,7 @@ pub mod assets;
 mod decode;
 pub mod environment;
 #[cfg(test)]
-mod fuzz;
+pub mod fuzz;
 pub mod keeper;
 pub mod listener;
 pub mod wire;
