@@ -341,7 +341,7 @@ impl Engine {
             record: Record {
                 context: job.context.clone(),
                 span,
-                unix_offset: self.unix_offset,
+                unix_offset: self.incidents.unix_offset_for(id).unwrap_or(self.unix_offset),
                 is_vital: self.incidents.blames(id),
             },
         };

@@ -35,6 +35,8 @@ pub struct Dossier {
     pub victim_count: u64,
     is_changed: bool,
     is_exported: bool,
+    /// As it was at the first report. The victim whose child it is uses it too, or a step of the wall clock would part them.
+    unix_offset: Option<i64>,
     /// What has been printed: the count of victims, and whether the death.
     announced: Option<(u64, bool)>,
 }
@@ -112,6 +114,7 @@ impl Dossier {
             victim_count,
             is_changed: true,
             is_exported: false,
+            unix_offset: None,
             announced: None,
         }
     }
@@ -129,6 +132,10 @@ impl Dossier {
         self.culprits()
             .iter()
             .any(|culprit| culprit.request.as_ref().is_some_and(|party| party.span_id == job))
+    }
+
+    pub fn unix_offset_for(&self, job: SpanId) -> Option<i64> {
+        self.unix_offset.filter(|_| self.victims.first().is_some_and(|victim| victim.party.span_id == job))
     }
 
     fn has_victim(&self, job: SpanId) -> bool {
@@ -299,6 +306,7 @@ impl Dossier {
 
     /// `None` if there is nothing new.
     pub fn report(&mut self, now: Nanos, is_last: bool, unix_offset: i64) -> Option<Incident> {
+        let unix_offset = *self.unix_offset.get_or_insert(unix_offset);
         let case = &self.case;
         // With no victim, the process may be about to die of it.
         let quiet = if case.death.is_none() && self.victims.is_empty() { DYING / 2 } else { NEARBY };

@@ -142,6 +142,11 @@ impl Incidents {
         self.dossiers.iter().any(|dossier| dossier.blames(job))
     }
 
+    /// That of the incident whose span is a child of this job's.
+    pub fn unix_offset_for(&self, job: SpanId) -> Option<i64> {
+        self.dossiers.iter().find_map(|dossier| dossier.unix_offset_for(job))
+    }
+
     /// With `is_last`, nothing more will be learnt, and no case waits.
     pub fn advance(&mut self, now: Nanos, is_last: bool, roster: &impl Roster) {
         let is_due = |case: &Case| is_last || case.at.saturating_add(patience(case, roster)) <= now;
