@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use clap::Args;
 
 use super::options::DataOptions;
-use super::{address, print, sidecar};
+use super::{address, folder, print};
 use crate::doctor::{self, Check, Setup, Status};
 use crate::model::printable;
 use crate::proxy::Target;
@@ -40,7 +40,7 @@ pub fn doctor(options: &DoctorOptions) -> Result<u8> {
     let checks = doctor::examine(Setup {
         upstream: options.upstream.clone(),
         upstream_ca: options.upstream_ca.clone(),
-        data_dirs: sidecar::data_dirs(&options.data),
+        data_dirs: folder::data_dirs(&options.data),
         python: options.python.clone(),
     })?;
     let is_sound = checks.iter().all(|check| check.verdict.status != Status::Fault);

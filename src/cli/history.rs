@@ -5,8 +5,8 @@ use clap::Args;
 use jiff::civil::{DateTime, Time};
 use jiff::{Timestamp, Zoned};
 
+use super::folder;
 use super::options::DataOptions;
-use super::sidecar;
 use crate::model::{Period, StoredJob};
 use crate::store::{self, Store};
 
@@ -15,7 +15,7 @@ pub fn read<T>(
     options: &DataOptions,
     query: impl FnOnce(&Store) -> Result<T, store::Error>,
 ) -> Result<Option<T>> {
-    let paths: Vec<_> = sidecar::data_dirs(options).iter().map(|folder| store::path_in(folder)).collect();
+    let paths: Vec<_> = folder::data_dirs(options).iter().map(|folder| store::path_in(folder)).collect();
     let path = paths.iter().find(|path| path.exists()).unwrap_or(&paths[0]);
     let found = Store::open(path).and_then(|store| store.as_ref().map(query).transpose());
     let found = found.map_err(|error| anyhow!("cannot read the history {path:?}: {error}"))?;

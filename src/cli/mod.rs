@@ -6,6 +6,7 @@ mod dashboard;
 mod doctor;
 mod explain;
 mod export;
+mod folder;
 mod history;
 mod incidents;
 mod log;

@@ -15,7 +15,7 @@ use signal_hook::iterator::Signals;
 use tokio::runtime::Runtime;
 
 use super::options::{DataOptions, ReplayOptions};
-use super::{dashboard, output_status, sidecar};
+use super::{dashboard, folder, output_status, sidecar};
 use crate::attribution::Engine;
 use crate::dashboard::{DEMO, Source};
 use crate::export::line;
@@ -155,7 +155,7 @@ impl Recording {
 }
 
 fn start_history(folder: &Path) -> Result<store::Writer> {
-    let folder = sidecar::in_data_dir(&DataOptions { data_dir: Some(folder.to_owned()) }, |folder| {
+    let folder = folder::in_data_dir(&DataOptions { data_dir: Some(folder.to_owned()) }, |folder| {
         Ok(folder.to_owned())
     })?;
     Ok(store::Writer::start(store::path_in(&folder), None)?)

@@ -11,26 +11,33 @@ use anyhow::{Result, bail};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::address;
+use super::folder::{self, in_data_dir};
 use super::options::{DataOptions, ProbeOptions, SidecarOptions, SocketOptions};
-use super::sidecar::{self, Sidecar, drain, in_data_dir};
+use super::sidecar::{self, Sidecar, drain};
 use super::supervise::Supervisor;
 use crate::instrument::environment::Instrumentation;
 use crate::instrument::keeper::Keeper;
-use crate::instrument::{assets, listener};
+use crate::instrument::listener;
 use crate::proxy::Target;
 
 /// Where `exec` and `proxy` meet.
 const SHARED_SOCKET: &str = "probe.sock";
+/// Nobody can listen there.
+const NO_SOCKET: &str = "/dev/null";
 /// For the app's last answers to reach their clients.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
 pub fn run(options: &SidecarOptions, probe: &ProbeOptions, restarts: bool, app: &[OsString]) -> Result<u8> {
     let mut supervisor = Supervisor::new()?;
     let runtime = sidecar::runtime()?;
-    let (data_dir, assets) =
-        in_data_dir(&options.data, |folder| Ok((folder.to_owned(), assets::unpack(folder)?)))?;
+    let (data_dir, assets) = folder::unpack_probe(&options.data)?;
 
     let takes_apps_port = address::reaches(&options.upstream, options.listen);
+    if takes_apps_port && assets.is_none() {
+        bail!(
+            "only the probe can move the app off the port of --listen. Make room on the disk, or change --listen"
+        );
+    }
     let reserved = takes_apps_port.then(sidecar::reserve_port).transpose()?;
     let target = match &reserved {
         Some((_, port)) => Target {
@@ -40,7 +47,7 @@ pub fn run(options: &SidecarOptions, probe: &ProbeOptions, restarts: bool, app: 
         },
         None => options.upstream.clone(),
     };
-    let sidecar = Sidecar::start(runtime, options, Some(&data_dir), target)?;
+    let sidecar = Sidecar::start(runtime, options, data_dir.as_deref(), target)?;
     let move_port = reserved.as_ref().map(|(_, private)| (sidecar.address.port(), *private));
     if let Some((public, private)) = move_port {
         tracing::info!(
@@ -54,21 +61,15 @@ pub fn run(options: &SidecarOptions, probe: &ProbeOptions, restarts: bool, app: 
             sidecar.address.port()
         );
     }
-    // Process ids repeat across containers that share the folder.
-    let socket = data_dir.join(format!("run-{:08x}.sock", rand::random::<u32>()));
-    let socket = listener::listen(socket.clone(), sidecar.bus.clone(), sidecar.salt).map_err(|error| {
-        anyhow::anyhow!("cannot create the socket {socket:?}: {error}. Choose a local --data-dir")
-    })?;
+    let socket = if assets.is_some() { own_socket(&sidecar, data_dir.as_deref())? } else { None };
 
     let mut keeper = Keeper::new(app, sidecar::raise_file_limit())?;
-    Instrumentation {
-        assets: &assets,
-        socket: socket.path(),
-        timing: probe.timing,
-        stages: &probe.stages,
-        move_port,
+    if let Some(assets) = &assets {
+        // The hook moves the port even if it has nobody to report to.
+        let socket = socket.as_ref().map_or(Path::new(NO_SOCKET), listener::Socket::path);
+        Instrumentation { assets, socket, timing: probe.timing, stages: &probe.stages, move_port }
+            .apply(&mut keeper.command);
     }
-    .apply(&mut keeper.command);
     let status = supervisor.run(&sidecar, &mut keeper, restarts);
 
     let _ = sidecar.runtime.block_on(async { tokio::time::timeout(LAST_WORDS, sidecar.proxy.drain()).await });
@@ -77,6 +78,28 @@ pub fn run(options: &SidecarOptions, probe: &ProbeOptions, restarts: bool, app: 
     status.map_err(|error| {
         anyhow::anyhow!("cannot start the app: {error}. Check the limits on memory, processes and open files")
     })
+}
+
+/// `None` if no disk has room for one.
+fn own_socket(sidecar: &Sidecar, data_dir: Option<&Path>) -> Result<Option<listener::Socket>> {
+    // Process ids repeat across containers that share the folder.
+    let name = format!("run-{:08x}.sock", rand::random::<u32>());
+    let listen = |folder: &Path| listener::listen(folder.join(&name), sidecar.bus.clone(), sidecar.salt);
+    if let Some(folder) = data_dir {
+        match listen(folder) {
+            Ok(socket) => return Ok(Some(socket)),
+            Err(error) if folder::is_full(&error) => {}
+            Err(error) => {
+                bail!("cannot create the socket {:?}: {error}. Choose a local --data-dir", folder.join(&name))
+            }
+        }
+    }
+    let warn = |error: &io::Error| {
+        tracing::warn!(
+            "cannot create a socket for the probe: {error}. Going on without its figures; make room and start again"
+        )
+    };
+    Ok(folder::in_temporary(listen).inspect_err(warn).ok())
 }
 
 fn chosen_socket(options: &SocketOptions) -> Result<Option<PathBuf>> {
@@ -110,7 +133,13 @@ pub fn proxy(options: &SidecarOptions, socket: &SocketOptions) -> Result<u8> {
     let socket = match chosen {
         Some(path) => {
             let shared = listen(&path).and_then(|socket| socket.admit_group().map(|()| socket));
-            Some(shared.map_err(|error| unusable_socket(&path, &error))?)
+            match shared {
+                Err(error) if folder::is_full(&error) => {
+                    tracing::warn!("cannot listen on {path:?}: {error}. Going on, but an app under `exec` cannot report here");
+                    None
+                }
+                shared => Some(shared.map_err(|error| unusable_socket(&path, &error))?),
+            }
         }
         None => data_dir.map(|folder| folder.join(SHARED_SOCKET)).and_then(|path| {
             let warn = |error: &io::Error| {
@@ -146,17 +175,14 @@ pub fn exec(
     app: &[OsString],
 ) -> Result<u8> {
     let chosen = chosen_socket(socket)?;
-    let (usual, assets) =
-        in_data_dir(data, |folder| Ok((folder.join(SHARED_SOCKET), assets::unpack(folder)?)))?;
+    let (data_dir, assets) = folder::unpack_probe(data)?;
+    let socket = chosen.or(data_dir.map(|folder| folder.join(SHARED_SOCKET)));
     let mut command = Command::new(&app[0]);
-    Instrumentation {
-        assets: &assets,
-        socket: &chosen.unwrap_or(usual),
-        timing: probe.timing,
-        stages: &probe.stages,
-        move_port: None,
+    if let Some(assets) = &assets {
+        let socket = socket.as_deref().unwrap_or(Path::new(NO_SOCKET));
+        Instrumentation { assets, socket, timing: probe.timing, stages: &probe.stages, move_port: None }
+            .apply(&mut command);
     }
-    .apply(&mut command);
     Ok(failed_start(app, &command.args(&app[1..]).exec()))
 }
 

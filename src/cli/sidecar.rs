@@ -2,17 +2,17 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Runtime;
 
-use super::dashboard;
-use super::options::{DataOptions, SidecarOptions};
+use super::options::SidecarOptions;
+use super::{dashboard, folder};
 use crate::bus::{self, Bus};
 use crate::dashboard::Source;
 use crate::device;
@@ -22,7 +22,6 @@ use crate::export::spans::Sampler;
 use crate::export::{recording, resource};
 use crate::host::log_file::LogFiles;
 use crate::host::oom::OomKills;
-use crate::instrument::assets::private_folder;
 use crate::model::{Fact, MAX_NAME_BYTES, clip};
 use crate::pipeline::{Outlets, Pipeline};
 use crate::protocol::privacy::Salt;
@@ -75,12 +74,8 @@ impl Sidecar {
         };
         let resource = resource::instance();
         let otlp = Otlp::from_env(runtime.handle(), &resource)?;
-        let recorder = options.record.as_ref().map(|path| {
-            recording::Writer::create(path)
-                .map_err(|error| anyhow!("cannot record to {path:?}: {error}. Give --record a new file"))
-        });
+        let recorder = options.record.as_deref().map(start_recording).transpose()?.flatten();
         let (bus, inbox) = bus::channel();
-        let recorder = recorder.transpose()?;
         let limits = store::Limits { days: options.history_days, bytes: options.history_size };
         let history_path = data_dir.filter(|_| limits.bytes > 0).map(store::path_in);
         let history =
@@ -126,6 +121,17 @@ impl Sidecar {
     }
 }
 
+fn start_recording(path: &Path) -> Result<Option<recording::Writer>> {
+    match recording::Writer::create(path) {
+        Ok(writer) => Ok(Some(writer)),
+        Err(error) if folder::is_full(&error) => {
+            tracing::warn!("cannot record to {path:?}: {error}. Going on with no recording");
+            Ok(None)
+        }
+        Err(error) => bail!("cannot record to {path:?}: {error}. Give --record a new file"),
+    }
+}
+
 pub async fn drain(proxy: &Proxy) {
     if tokio::time::timeout(DRAIN_PATIENCE, proxy.drain()).await.is_err() {
         tracing::warn!("requests are still open after 25 s, and are cut off");
@@ -155,29 +161,6 @@ pub fn reserve_port() -> io::Result<(TcpSocket, u16)> {
     let socket = socket_for((Ipv4Addr::LOCALHOST, 0).into())?;
     let port = socket.local_addr()?.port();
     Ok((socket, port))
-}
-
-/// The places for the data folder, the best first. If the default one will not do, as in a
-/// container with no writable home, a private temporary one is next.
-pub fn data_dirs(options: &DataOptions) -> Vec<PathBuf> {
-    if let Some(folder) = &options.data_dir {
-        return vec![folder.clone()];
-    }
-    let absolute = |name| std::env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let state = absolute("XDG_STATE_HOME").or_else(|| Some(absolute("HOME")?.join(".local/state")));
-    let temporary = std::env::temp_dir().join(format!("gpuspan-{}", rustix::process::geteuid().as_raw()));
-    state.map(|state| state.join("gpuspan")).into_iter().chain([temporary]).collect()
-}
-
-/// Calls `prepare` with each place for the data folder, until one will do.
-pub fn in_data_dir<T>(options: &DataOptions, prepare: impl Fn(&Path) -> io::Result<T>) -> Result<T> {
-    let mut attempts = data_dirs(options).into_iter().map(|folder| {
-        private_folder(&folder).and_then(|folder| prepare(&folder)).map_err(|error| {
-            anyhow!("cannot use the folder {folder:?}: {error}. Choose another with --data-dir")
-        })
-    });
-    let first = attempts.next().expect("there is always a place");
-    first.or_else(|error| attempts.next().unwrap_or(Err(error)))
 }
 
 /// Each open stream takes two descriptors. Returns the limit as it was.

@@ -1,4 +1,4 @@
-"""Builds the doubles of NVIDIA's libraries."""
+"""Builds the doubles of NVIDIA's libraries, and of the wall clock."""
 
 import subprocess
 
@@ -17,6 +17,8 @@ class Doubles:
         self._compile("nvml.c", "nvml/libnvidia-ml.so.1")
         self._compile("cudart.c", "runtime/cudart.so", folder / "driver/libcuda.so.1")
         self.runtime = folder / "runtime/cudart.so"
+        self._compile("clock.c", "clock/clock.so")
+        self.clock = folder / "clock/clock.so"
         for major, version in CUPTI_VERSIONS.items():
             name = f"cupti{major}/libcupti.so.{major}"
             self._compile("cupti.c", name, f"-DVERSION={version}", folder / "driver/libcuda.so.1")
