@@ -80,7 +80,6 @@ pub fn requests(options: RequestsOptions) -> Result<u8> {
 fn cells(job: &StoredJob) -> [String; 10] {
     let time = |key| job.number(key).map(duration).unwrap_or_default();
     let is_exact = matches!(job.text(attr::GPU_TIME_METHOD), None | Some("kernels"));
-    let blocked = job.number(attr::WAIT_MS).map(|ms| ms + job.number(attr::COPY_WAIT_MS).unwrap_or(0.0));
     [
         history::local_time(job.start_unix_ns),
         job.name.clone(),
@@ -89,7 +88,7 @@ fn cells(job: &StoredJob) -> [String; 10] {
         duration(job.duration_ms),
         time(attr::QUEUE_MS),
         format!("{}{}", if is_exact { "" } else { "~" }, time(attr::GPU_TIME_MS)),
-        blocked.map(duration).unwrap_or_default(),
+        job.wait_ms().map(duration).unwrap_or_default(),
         job.number(attr::MEMORY_PEAK_BYTES).map(|bytes| size(bytes as u64)).unwrap_or_default(),
         job.trace_id.to_string(),
     ]

@@ -33,8 +33,7 @@ pub fn text(record: &Record) -> String {
     let bytes = |key| attributes.number(key).filter(|bytes| *bytes > 0.0).map(|bytes| size(bytes as u64));
     parts.extend(bytes(attr::MEMORY_PEAK_BYTES).map(|peak| format!("memory {peak}")));
     parts.extend(bytes(attr::MEMORY_RETAINED_BYTES).map(|kept| format!("kept {kept}")));
-    let waited: f64 =
-        [attr::WAIT_MS, attr::COPY_WAIT_MS].iter().filter_map(|key| attributes.number(key)).sum();
+    let waited = attributes.wait_ms().unwrap_or(0.0);
     if let Some(blocker) = attributes.text(attr::BLOCKER_NAME).filter(|_| waited >= 1.0) {
         parts.push(format!("blocked {} (mostly by {blocker})", duration(waited)));
     }

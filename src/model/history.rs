@@ -6,6 +6,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::record::wait_ms;
 use super::{MILLISECOND, Nanos, Record, SpanId, TraceId, attr};
 
 /// The finest step of readings: as often as the driver updates utilization.
@@ -55,6 +56,10 @@ pub struct StoredJob {
 impl StoredJob {
     pub fn number(&self, key: &str) -> Option<f64> {
         self.detail.attributes.get(key)?.as_f64()
+    }
+
+    pub fn wait_ms(&self) -> Option<f64> {
+        wait_ms(|key| self.number(key))
     }
 
     pub fn text(&self, key: &str) -> Option<&str> {
@@ -119,8 +124,8 @@ pub struct StoredLink<A = AttributeMap> {
 impl StoredLink {
     /// How long the job waited for the other one, on the GPU or in the queue.
     pub fn waited_ms(&self) -> Option<f64> {
-        let parts = [attr::WAIT_MS, attr::COPY_WAIT_MS, attr::QUEUE_MS];
-        parts.into_iter().filter_map(|key| self.attributes.get(key)?.as_f64()).reduce(|sum, ms| sum + ms)
+        let number = |key: &str| self.attributes.get(key)?.as_f64();
+        wait_ms(number).into_iter().chain(number(attr::QUEUE_MS)).reduce(|gpu, queue| gpu + queue)
     }
 }
 

@@ -98,12 +98,24 @@ impl Attributes {
         }
     }
 
+    pub fn wait_ms(&self) -> Option<f64> {
+        wait_ms(|key| self.number(key))
+    }
+
     pub fn text(&self, key: &str) -> Option<&str> {
         match self.get(key)? {
             Value::Text(text) => Some(text),
             _ => None,
         }
     }
+}
+
+/// Time behind other jobs on the GPU: for a kernel and for a copy, as `gpu.wait.caused_ms` counts both.
+pub(super) fn wait_ms(number: impl Fn(&str) -> Option<f64>) -> Option<f64> {
+    [attr::WAIT_MS, attr::COPY_WAIT_MS]
+        .into_iter()
+        .filter_map(number)
+        .reduce(|kernels, copies| kernels + copies)
 }
 
 impl Serialize for Attributes {

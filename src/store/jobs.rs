@@ -83,11 +83,6 @@ impl Page {
     }
 }
 
-/// Waiting for a kernel and for a copy, as `gpu.wait.caused_ms` counts both.
-pub fn wait_ms(attributes: &Attributes) -> Option<f64> {
-    Some(attributes.number(attr::WAIT_MS)? + attributes.number(attr::COPY_WAIT_MS).unwrap_or(0.0))
-}
-
 /// Its GPU time, if that is an estimate or an upper bound.
 pub fn rough_gpu_ms(attributes: &Attributes) -> Option<f64> {
     let is_rough = matches!(attributes.text(attr::GPU_TIME_METHOD), Some("estimate" | "events"));
@@ -112,7 +107,7 @@ pub fn put(connection: &Connection, job: &FinishedJob) -> rusqlite::Result<Optio
             context.span.0 as i64,
             figure(attr::QUEUE_MS),
             figure(attr::GPU_TIME_MS),
-            wait_ms(&span.attributes),
+            span.attributes.wait_ms(),
             figure(attr::WAIT_CAUSED_MS),
             figure(attr::MEMORY_PEAK_BYTES),
             figure(attr::ENERGY_J),

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use rusqlite::{Connection, params};
 
-use super::jobs::{bounds, rough_gpu_ms, wait_ms};
+use super::jobs::{bounds, rough_gpu_ms};
 use super::{Error, Store};
 use crate::model::{FinishedJob, Period, SECOND, Total, attr, millis};
 
@@ -43,7 +43,7 @@ impl<'a> Sums<'a> {
             Some(duration_ms),
             figure(attr::QUEUE_MS),
             figure(attr::GPU_TIME_MS),
-            wait_ms(&span.attributes),
+            span.attributes.wait_ms(),
             figure(attr::WAIT_CAUSED_MS),
             figure(attr::ENERGY_J),
             figure(attr::COST),

@@ -198,9 +198,7 @@ impl Functions {
         }
         self.gpu
             .add(seconds(attr::GPU_TIME_MS), &with(attr::GPU_TIME_METHOD, told.text(attr::GPU_TIME_METHOD)));
-        // Both kinds, as in the waiting caused, so that the two balance.
-        let waits = [attr::WAIT_MS, attr::COPY_WAIT_MS].into_iter().filter_map(seconds);
-        self.wait.add(waits.reduce(|kernels, copies| kernels + copies), alone);
+        self.wait.add(told.wait_ms().map(|ms| ms / 1000.0), alone);
         self.wait_caused.add(seconds(attr::WAIT_CAUSED_MS), alone);
         self.energy.add(told.number(attr::ENERGY_J), alone);
         self.memory.record(told.number(attr::MEMORY_PEAK_BYTES), alone);
