@@ -1,8 +1,8 @@
 //! Carries events from their sources to the pipeline, through two bounded queues.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crate::clock;
@@ -12,49 +12,55 @@ const MAX_SMALL_EVENTS: usize = 65_536;
 /// One of these can hold 4,096 kernels.
 const MAX_PROBE_EVENTS: usize = 256;
 
-/// A channel does not tell its length. Each event is counted before it is sent, so none goes below 0.
 #[derive(Default)]
-struct Counts {
-    small: AtomicU64,
-    probe: AtomicU64,
+struct Shared {
+    /// Not a channel, which would keep memory for its whole limit. The lock is held only to push
+    /// one event or to take them all.
+    small: Mutex<Vec<Event>>,
+    /// A channel does not tell its length. Each event is counted before it is sent, so this never goes below 0.
+    from_probes: AtomicU64,
     lost: AtomicU64,
+}
+
+impl Shared {
+    fn small(&self) -> MutexGuard<'_, Vec<Event>> {
+        self.small.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 #[derive(Clone)]
 pub struct Bus {
-    small: SyncSender<Event>,
     probe: SyncSender<Event>,
-    counts: Arc<Counts>,
+    shared: Arc<Shared>,
 }
 
 pub struct Inbox {
-    small: Receiver<Event>,
     probe: Receiver<Event>,
-    counts: Arc<Counts>,
-    /// Keeps the queues connected, so that waiting on them always takes its time.
-    _bus: Bus,
+    /// Keeps the channel connected, so that waiting on it always takes its time.
+    bus: Bus,
 }
 
 pub fn channel() -> (Bus, Inbox) {
-    let (small, small_queue) = mpsc::sync_channel(MAX_SMALL_EVENTS);
     let (probe, probe_queue) = mpsc::sync_channel(MAX_PROBE_EVENTS);
-    let bus = Bus { small, probe, counts: Arc::default() };
-    (bus.clone(), Inbox { small: small_queue, probe: probe_queue, counts: bus.counts.clone(), _bus: bus })
+    let bus = Bus { probe, shared: Arc::default() };
+    (bus.clone(), Inbox { probe: probe_queue, bus })
 }
 
 impl Bus {
-    /// Never waits: when the queue is full the event is dropped and counted.
+    /// Never waits for room: when the queue is full the event is dropped and counted.
     pub fn send(&self, fact: Fact) {
-        self.counts.small.fetch_add(1, Ordering::Relaxed);
-        if self.small.try_send(Event { at: clock::now(), fact }).is_err() {
-            self.counts.small.fetch_sub(1, Ordering::Relaxed);
-            self.counts.lost.fetch_add(1, Ordering::Relaxed);
+        let event = Event { at: clock::now(), fact };
+        let mut small = self.shared.small();
+        if small.len() < MAX_SMALL_EVENTS {
+            small.push(event);
+        } else {
+            self.shared.lost.fetch_add(1, Ordering::Relaxed);
         }
     }
 
     /// Waits for room. The probe, which must not wait, drops and counts on its own side.
     pub fn send_from_probe(&self, event: Event) {
-        self.counts.probe.fetch_add(1, Ordering::Relaxed);
+        self.shared.from_probes.fetch_add(1, Ordering::Relaxed);
         let _ = self.probe.send(event);
     }
 }
@@ -64,21 +70,19 @@ impl Inbox {
     /// first, so a request's arrival always precedes what the hook says of it.
     pub fn receive(&self, patience: Duration, mut handle: impl FnMut(Event)) {
         let from_probe = self.probe.recv_timeout(patience).ok();
-        for event in self.small.try_iter().take(MAX_SMALL_EVENTS) {
-            self.counts.small.fetch_sub(1, Ordering::Relaxed);
-            handle(event);
-        }
-        self.counts.probe.fetch_sub(from_probe.is_some().into(), Ordering::Relaxed);
+        let small = std::mem::take(&mut *self.bus.shared.small());
+        small.into_iter().for_each(&mut handle);
+        self.bus.shared.from_probes.fetch_sub(from_probe.is_some().into(), Ordering::Relaxed);
         from_probe.into_iter().for_each(handle);
     }
 
     /// How many small events, and how many of the probes', are waiting.
     pub fn queued(&self) -> (u64, u64) {
-        (self.counts.small.load(Ordering::Relaxed), self.counts.probe.load(Ordering::Relaxed))
+        (self.bus.shared.small().len() as u64, self.bus.shared.from_probes.load(Ordering::Relaxed))
     }
 
     pub fn take_lost(&self) -> u64 {
-        self.counts.lost.swap(0, Ordering::Relaxed)
+        self.bus.shared.lost.swap(0, Ordering::Relaxed)
     }
 }
 
