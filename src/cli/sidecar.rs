@@ -10,6 +10,7 @@ use anyhow::{Result, anyhow, bail};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Runtime;
+use tokio_util::sync::DropGuard;
 
 use super::options::SidecarOptions;
 use super::{dashboard, folder};
@@ -29,18 +30,12 @@ use crate::proxy::{Proxy, Target, Upstream};
 use crate::store;
 
 const BACKLOG: u32 = 4096;
-/// GPU hosts have a hundred cores, and the app needs them more.
-const MAX_THREADS: usize = 4;
 /// Under Kubernetes' 30 s, with time left to flush.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(25);
 
+/// For the admin port and for export. The proxy has threads of its own.
 pub fn runtime() -> io::Result<Runtime> {
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
-    tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(threads)
-        .thread_name("proxy")
-        .enable_all()
-        .build()
+    tokio::runtime::Builder::new_multi_thread().worker_threads(1).thread_name("admin").enable_all().build()
 }
 
 pub struct Sidecar {
@@ -52,6 +47,7 @@ pub struct Sidecar {
     pub log_files: LogFiles,
     pub oom_kills: Arc<OomKills>,
     pipeline: Pipeline,
+    serving: DropGuard,
 }
 
 impl Sidecar {
@@ -111,12 +107,13 @@ impl Sidecar {
             keeps,
             pipeline.hook_is_present.clone(),
         );
-        runtime.spawn(proxy.clone().serve(listener));
-        Ok(Self { runtime, proxy, bus, salt, address, log_files, oom_kills, pipeline })
+        let serving = proxy.clone().start(listener.into_std()?)?;
+        Ok(Self { runtime, proxy, bus, salt, address, log_files, oom_kills, pipeline, serving })
     }
 
     pub fn shut_down(self) {
         self.pipeline.shut_down();
+        drop(self.serving);
         self.runtime.shutdown_timeout(Duration::from_millis(100));
     }
 }

@@ -1,5 +1,6 @@
 //! What the proxy sees. Secrets are hashed or redacted before they get here.
 
+use std::borrow::Cow;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
@@ -12,8 +13,8 @@ pub struct Request {
     pub context: SpanContext,
     pub expect: Expect,
     pub method: String,
-    pub scheme: String,
-    pub version: String,
+    pub scheme: Cow<'static, str>,
+    pub version: Cow<'static, str>,
     pub path: String,
     /// The route's template, when the path is one of Gradio's.
     pub route: Option<String>,

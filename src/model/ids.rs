@@ -12,9 +12,18 @@ macro_rules! hex_id {
         #[serde(into = "String", try_from = "String")]
         pub struct $name(pub $int);
 
+        impl $name {
+            /// Several times quicker than `{:x}`, and each request needs a few.
+            pub fn digits(self) -> [u8; 2 * size_of::<$int>()] {
+                let bytes = self.0.to_be_bytes();
+                let nibble = |at: usize| if at % 2 == 0 { bytes[at / 2] >> 4 } else { bytes[at / 2] & 0xf };
+                std::array::from_fn(|at| b"0123456789abcdef"[usize::from(nibble(at))])
+            }
+        }
+
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                write!(f, "{:01$x}", self.0, 2 * size_of::<$int>())
+                f.write_str(str::from_utf8(&self.digits()).map_err(|_| fmt::Error)?)
             }
         }
 

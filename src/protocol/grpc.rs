@@ -15,9 +15,9 @@ pub const HEALTH_WATCH: &str = "/grpc.health.v1.Health/Watch";
 
 /// gRPC-Web is not: it is ordinary HTTP, with its status in the body.
 pub fn is_call(head: &Parts) -> bool {
-    let rest = header(&head.headers, "content-type").and_then(|kind| kind.strip_prefix("application/grpc"));
+    let rest = || header(&head.headers, "content-type")?.strip_prefix("application/grpc");
     head.version == Version::HTTP_2
-        && rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(['+', ';']))
+        && rest().is_some_and(|rest| rest.is_empty() || rest.starts_with(['+', ';']))
 }
 
 /// How long the client will wait.

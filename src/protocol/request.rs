@@ -2,9 +2,9 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use http::header::{HOST, USER_AGENT};
+use http::header::{AsHeaderName, HOST, UPGRADE, USER_AGENT};
 use http::request::Parts;
-use http::{HeaderMap, Version};
+use http::{HeaderMap, HeaderName, Version};
 
 use super::gradio::route::Matched;
 use super::privacy::redact_query;
@@ -14,14 +14,21 @@ use crate::model::{Expect, MAX_NAME_BYTES, MAX_TEXT_BYTES, Request, SpanContext,
 /// The longest `tracestate` that W3C asks to be passed on.
 const MAX_TRACESTATE_BYTES: usize = 512;
 
-pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+// A name that is given as text is parsed at each look-up.
+pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+pub const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
+pub const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+pub const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+
+pub fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok()
 }
 
 /// Continues the caller's trace, or starts `fresh_trace`.
 pub fn span_context(headers: &HeaderMap, fresh_trace: TraceId, span: SpanId) -> SpanContext {
-    let parent = header(headers, "traceparent").and_then(trace_context::parse);
-    let tracestate = parent.and(header(headers, "tracestate"));
+    let parent = header(headers, TRACEPARENT).and_then(trace_context::parse);
+    let tracestate = parent.and_then(|_| header(headers, TRACESTATE));
     SpanContext {
         trace: parent.map_or(fresh_trace, |parent| parent.trace),
         span,
@@ -37,13 +44,13 @@ pub fn describe(head: &Parts, peer: SocketAddr, context: SpanContext, gradio: Op
     let template = gradio.map(Matched::template);
     let hides_path = gradio.is_some_and(|matched| matched.path_is_secret);
     let is_grpc = grpc::is_call(head);
-    let host = first("x-forwarded-host").or(first(HOST.as_str()));
+    let host = first(FORWARDED_HOST).or_else(|| first(HOST));
     let host = host.or(head.uri.authority().and_then(|authority| authority.as_str().rsplit('@').next()));
     Request {
         context,
         expect: match gradio.map_or(Expect::Work, Matched::expect) {
             Expect::Work
-                if first("upgrade").is_some_and(|protocol| protocol.eq_ignore_ascii_case("websocket")) =>
+                if first(UPGRADE).is_some_and(|protocol| protocol.eq_ignore_ascii_case("websocket")) =>
             {
                 Expect::Socket
             }
@@ -51,25 +58,23 @@ pub fn describe(head: &Parts, peer: SocketAddr, context: SpanContext, gradio: Op
             other => other,
         },
         method: clip(head.method.as_str(), MAX_NAME_BYTES),
-        scheme: match first("x-forwarded-proto") {
+        scheme: match first(FORWARDED_PROTO) {
             Some("https" | "wss") => "https",
             _ => "http",
         }
-        .to_owned(),
+        .into(),
         version: match head.version {
             Version::HTTP_10 => "1.0",
             Version::HTTP_2 => "2",
             _ => "1.1",
         }
-        .to_owned(),
+        .into(),
         path: clip(template.as_deref().filter(|_| hides_path).unwrap_or(head.uri.path()), MAX_TEXT_BYTES),
         route: template,
         query: head.uri.query().filter(|query| !query.is_empty()).map(redact_query),
         host: host.map(|host| clip(host, 2 * MAX_NAME_BYTES)),
-        user_agent: text(USER_AGENT.as_str(), 2 * MAX_NAME_BYTES),
-        client: first("x-forwarded-for")
-            .and_then(|client| client.parse::<IpAddr>().ok())
-            .unwrap_or(peer_address),
+        user_agent: text(USER_AGENT, 2 * MAX_NAME_BYTES),
+        client: first(FORWARDED_FOR).and_then(|client| client.parse::<IpAddr>().ok()).unwrap_or(peer_address),
         peer: peer_address,
         peer_port: peer.port(),
         inference_route: None,

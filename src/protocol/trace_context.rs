@@ -17,7 +17,9 @@ pub fn parse(value: &str) -> Option<TraceParent> {
 }
 
 pub fn format(parent: TraceParent) -> String {
-    format!("00-{}-{}-{:02x}", parent.trace, parent.span, u8::from(parent.sampled))
+    let flags = if parent.sampled { b"-01" } else { b"-00" };
+    let parts = [b"00-".as_slice(), &parent.trace.digits(), b"-", &parent.span.digits(), flags];
+    String::from_utf8(parts.concat()).expect("hexadecimal is text")
 }
 
 #[cfg(test)]

@@ -1,12 +1,13 @@
 //! One exchange, from the client's head to the app's last byte.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::{Arc, PoisonError};
 use std::time::Instant;
 
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, CONNECTION, CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
+use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
@@ -23,25 +24,38 @@ use crate::clock;
 use crate::model::{End, Expect, Fact, GrpcStatus, MILLISECOND, Nanos, SpanId, TraceId, TraceParent};
 use crate::protocol::exchange::Exchange;
 use crate::protocol::gradio::route::Route;
+use crate::protocol::request::{TRACEPARENT, TRACESTATE};
 use crate::protocol::{grpc, request, trace_context};
 
+const X_TRACE_ID: HeaderName = HeaderName::from_static("x-trace-id");
 /// A busy WebSocket says so this often.
 const TRAFFIC_REPORTS: Nanos = 250 * MILLISECOND;
 
 type Reply = Response<Either<ResponseBody, Full<Bytes>>>;
 
-pub async fn forward(
+/// What the exchanges on one connection share.
+pub struct Client {
     proxy: Arc<Proxy>,
-    channel: &Channel,
-    request: Request<Incoming>,
     peer: SocketAddr,
-) -> Reply {
+    /// The peer, as `X-Forwarded-For` has it.
+    address: HeaderValue,
+    channel: Channel,
+}
+
+impl Client {
+    pub fn new(proxy: Arc<Proxy>, peer: SocketAddr) -> Self {
+        let address = peer.ip().to_canonical().to_string();
+        let address = HeaderValue::try_from(address).expect("an address is a valid header");
+        Self { proxy, peer, address, channel: Channel::default() }
+    }
+}
+
+/// hyper moves this future whole for each request, so what only some need of it is boxed.
+pub async fn forward(client: Arc<Client>, request: Request<Incoming>) -> Result<Reply, Infallible> {
+    let Client { proxy, peer, address, channel } = &*client;
     if request.method() == Method::CONNECT {
-        return plain_text(
-            StatusCode::METHOD_NOT_ALLOWED,
-            "gpuspan is a reverse proxy and opens no tunnels.\n".into(),
-        )
-        .map(Either::Right);
+        let text = "gpuspan is a reverse proxy and opens no tunnels.\n";
+        return Ok(plain_text(StatusCode::METHOD_NOT_ALLOWED, text.into()).map(Either::Right));
     }
     let (mut head, body) = request.into_parts();
     let is_grpc = grpc::is_call(&head);
@@ -53,16 +67,15 @@ pub async fn forward(
     let context = request::span_context(&head.headers, fresh_trace, span);
     let trace = context.trace;
 
-    let (exchange, mut described) = Exchange::open(proxy.site.clone(), &head, peer, context);
+    let (exchange, mut described) = Exchange::open(proxy.site.clone(), &head, *peer, context);
     described.user = proxy.user_header.as_ref().and_then(|name| name.read(&head.headers, &proxy.site.salt));
     // Plumbing has no span that the app's own could nest under.
     if described.expect != Expect::Plumbing {
         let ours =
             trace_context::format(TraceParent { trace, span, sampled: (proxy.sampler)(&described.context) });
-        head.headers
-            .insert("traceparent", HeaderValue::try_from(ours).expect("hexadecimal is a valid header"));
+        head.headers.insert(TRACEPARENT, HeaderValue::try_from(ours).expect("hexadecimal is a valid header"));
         if described.context.parent.is_none() {
-            head.headers.remove("tracestate");
+            head.headers.remove(TRACESTATE);
         }
     }
     let is_socket = described.expect == Expect::Socket;
@@ -77,15 +90,15 @@ pub async fn forward(
         _in_flight: (!is_endless).then(|| proxy.in_flight.token()),
     };
 
-    headers::prepare_request(&mut head, peer.ip(), &proxy.upstream.target, is_grpc);
+    headers::prepare_request(&mut head, address, &proxy.upstream.target, is_grpc);
     let request = Request::from_parts(head, RequestBody::new(body, guard.watch.clone()));
     let answer = if is_grpc {
-        proxy.upstream.call(channel, request).await
+        Box::pin(proxy.upstream.call(channel, request)).await
     } else {
         proxy.upstream.send(request).await
     };
     if let Err(Failure::Insecure(refusal)) = &answer {
-        advise(&proxy, refusal);
+        advise(proxy, refusal);
     }
     let mut reply = match answer {
         Ok(response) => relay(response, span, guard, client_upgrade),
@@ -94,9 +107,9 @@ pub async fn forward(
         }
         Err(failure) => bad_gateway(&failure, &guard.watch, is_grpc),
     };
-    let trace = HeaderValue::try_from(trace.to_string()).expect("hexadecimal is a valid header");
-    reply.headers_mut().entry("x-trace-id").or_insert(trace);
-    reply
+    let trace = HeaderValue::from_bytes(&trace.digits()).expect("hexadecimal is a valid header");
+    reply.headers_mut().entry(X_TRACE_ID).or_insert(trace);
+    Ok(reply)
 }
 
 fn relay(response: Response<Incoming>, id: SpanId, guard: Guard, client_upgrade: Option<OnUpgrade>) -> Reply {

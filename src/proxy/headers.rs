@@ -1,11 +1,12 @@
 //! What a proxy must change in a message, and no more (RFC 9110, section 7.6).
 
-use std::net::IpAddr;
-
-use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, HOST, TE, TRANSFER_ENCODING, UPGRADE};
+use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, Entry, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri, Version, request, response};
 
 use super::Target;
+use crate::protocol::request::{FORWARDED_FOR, FORWARDED_PROTO};
+
+const HOP_BY_HOP: [&str; 5] = ["connection", "keep-alive", "proxy-connection", "te", "upgrade"];
 
 fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
     let values = headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
@@ -14,12 +15,16 @@ fn tokens(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
 
 /// `Transfer-Encoding` stays, because hyper frames the body again according to it.
 fn strip_hop_by_hop(headers: &mut HeaderMap, keep_upgrade: bool) {
-    let upgrade = headers.get(UPGRADE).filter(|_| keep_upgrade).cloned();
-    let named: Vec<HeaderName> = tokens(headers, CONNECTION).filter_map(|name| name.parse().ok()).collect();
-    for name in named.iter().filter(|name| ![HOST, CONTENT_LENGTH, TRANSFER_ENCODING].contains(name)) {
-        headers.remove(name);
+    let upgrade = keep_upgrade.then(|| headers.get(UPGRADE).cloned()).flatten();
+    // One pass over a few names is quicker than looking each of ours up.
+    let is_ours = |name: &&HeaderName| HOP_BY_HOP.contains(&name.as_str());
+    let mut unwanted: Vec<_> = headers.keys().filter(is_ours).cloned().collect();
+    if !unwanted.is_empty() {
+        let named = tokens(headers, CONNECTION).filter(|name| !HOP_BY_HOP.contains(name));
+        let named = named.filter_map(|name| name.parse().ok());
+        unwanted.extend(named.filter(|name| ![HOST, CONTENT_LENGTH, TRANSFER_ENCODING].contains(name)));
     }
-    for name in ["connection", "keep-alive", "proxy-connection", "te", "upgrade"] {
+    for name in unwanted {
         headers.remove(name);
     }
     if headers.contains_key(TRANSFER_ENCODING) {
@@ -52,7 +57,7 @@ fn move_authority_to_host(head: &mut request::Parts) {
 }
 
 /// `Host` is kept and `X-Forwarded-Host` is not invented: Gradio builds its links from them.
-pub fn prepare_request(head: &mut request::Parts, peer: IpAddr, target: &Target, is_grpc: bool) {
+pub fn prepare_request(head: &mut request::Parts, peer: &HeaderValue, target: &Target, is_grpc: bool) {
     let headers = &mut head.headers;
     let has = |name, wanted: &str| tokens(headers, name).any(|token| token.eq_ignore_ascii_case(wanted));
     // After an upgrade to h2c, later requests would pass unseen.
@@ -82,16 +87,16 @@ pub fn prepare_request(head: &mut request::Parts, peer: IpAddr, target: &Target,
     }
 
     let headers = &mut head.headers;
-    let mut chain = Vec::new();
-    for earlier in headers.get_all("x-forwarded-for") {
-        chain.extend_from_slice(earlier.as_bytes());
-        chain.extend_from_slice(b", ");
+    match headers.entry(FORWARDED_FOR) {
+        Entry::Vacant(entry) => drop(entry.insert(peer.clone())),
+        Entry::Occupied(mut entry) => {
+            let chain: Vec<_> = entry.iter().chain([peer]).map(HeaderValue::as_bytes).collect();
+            if let Ok(chain) = HeaderValue::from_bytes(&chain.join(b", ".as_slice())) {
+                entry.insert(chain);
+            }
+        }
     }
-    chain.extend_from_slice(peer.to_canonical().to_string().as_bytes());
-    if let Ok(chain) = HeaderValue::from_bytes(&chain) {
-        headers.insert("x-forwarded-for", chain);
-    }
-    headers.entry("x-forwarded-proto").or_insert(HeaderValue::from_static("http"));
+    headers.entry(FORWARDED_PROTO).or_insert(const { HeaderValue::from_static("http") });
 }
 
 pub fn prepare_response(head: &mut response::Parts) {

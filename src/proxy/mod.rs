@@ -6,12 +6,14 @@ mod forward;
 mod headers;
 pub mod knock;
 mod names;
+mod pool;
 mod sockets;
+mod threads;
 mod tls;
 mod upstream;
 mod watch;
 
-use std::convert::Infallible;
+use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -21,12 +23,13 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
 use tokio::net::{TcpListener, TcpStream};
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
+use self::forward::Client;
 use self::names::Names;
 use self::sockets::Lingering;
-use self::upstream::Channel;
+use self::threads::Threads;
 pub use self::upstream::{Failure, Target, Upstream};
 use crate::bus::Bus;
 use crate::model::SpanContext;
@@ -86,12 +89,19 @@ impl Proxy {
         })
     }
 
-    /// Accepts connections until [`Self::drain`] is called.
-    pub async fn serve(self: Arc<Self>, listener: TcpListener) {
+    /// Accepts connections until [`Self::drain`] is called, and serves them until the guard is dropped.
+    pub fn start(self: Arc<Self>, listener: std::net::TcpListener) -> io::Result<DropGuard> {
+        let (threads, guard) = Threads::start()?;
+        let _within = threads.first().enter();
+        tokio::spawn(self.serve(TcpListener::from_std(listener)?, threads.clone()));
+        Ok(guard)
+    }
+
+    async fn serve(self: Arc<Self>, listener: TcpListener, threads: Threads) {
         sockets::notice_vanished_clients(&listener);
         while let Some((stream, peer)) = self.draining.run_until_cancelled(accept(&listener)).await {
             if let Some(stream) = descriptors::admit_client(stream) {
-                tokio::spawn(self.clone().serve_connection(stream, peer));
+                threads.assign(stream, |stream| self.clone().serve_connection(stream, peer));
             }
         }
     }
@@ -104,12 +114,11 @@ impl Proxy {
     }
 
     async fn serve_connection(self: Arc<Self>, stream: TcpStream, peer: SocketAddr) {
-        let (proxy, channel) = (self.clone(), Arc::new(Channel::default()));
+        let client = Arc::new(Client::new(self.clone(), peer));
         let has_asked = AtomicBool::new(false);
         let service = service_fn(|request| {
             has_asked.store(true, Ordering::Relaxed);
-            let (proxy, channel) = (proxy.clone(), channel.clone());
-            async move { Ok::<_, Infallible>(forward::forward(proxy, &channel, request, peer).await) }
+            forward::forward(client.clone(), request)
         });
         let mut builder = auto::Builder::new(TokioExecutor::new());
         builder

@@ -1,16 +1,14 @@
 //! Connections to the app.
 
-use std::collections::VecDeque;
 use std::io;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use http::{Request, Response};
 use http_body::Body as _;
 use hyper::body::Incoming;
-use hyper::client::conn::http1::{self, SendRequest};
-use hyper::client::conn::http2;
+use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::net::TcpStream;
 use tokio_rustls::rustls::pki_types::ServerName;
@@ -18,14 +16,11 @@ use tokio_util::either::Either;
 
 use super::body::RequestBody;
 use super::descriptors;
+use super::pool::{Link, Pool};
 use super::sockets::{Forgiving, Secured};
 use super::tls::{Refusal, SetupError, Tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Servers close idle connections (gunicorn after 2 s, uvicorn after 5), and a POST that meets
-/// that close cannot be sent again.
-const MAX_IDLE: Duration = Duration::from_millis(1500);
-const MAX_IDLE_CONNECTIONS: usize = 256;
 
 /// Where the app listens.
 #[derive(Clone, Debug, PartialEq)]
@@ -64,8 +59,6 @@ pub enum Failure {
     Broken(hyper::Error),
 }
 
-type Sender = SendRequest<RequestBody>;
-
 /// The HTTP/2 connection that carries one client connection's gRPC calls. With one for each, a
 /// slow client cannot use up the streams or the window of another.
 #[derive(Default)]
@@ -74,8 +67,7 @@ pub struct Channel(tokio::sync::Mutex<Option<http2::SendRequest<RequestBody>>>);
 pub struct Upstream {
     pub target: Target,
     tls: Option<Tls>,
-    /// Oldest first.
-    idle: Arc<Mutex<VecDeque<(Instant, Sender)>>>,
+    idle: Arc<Pool>,
 }
 
 impl Upstream {
@@ -126,12 +118,12 @@ impl Upstream {
     /// A request is sent twice only if that is harmless: it never left, or it is safe, has no
     /// body, and met a reused connection.
     pub async fn send(&self, mut request: Request<RequestBody>) -> Result<Response<Incoming>, Failure> {
-        if let Some(mut sender) = self.take_idle() {
+        if let Some(mut link) = self.idle.take() {
             let repeatable = request.method().is_safe() && request.body().is_end_stream();
             let copy = repeatable.then(|| without_body(&request));
-            match sender.try_send_request(request).await {
+            match link.sender.try_send_request(request).await {
                 Ok(response) => {
-                    self.keep(sender);
+                    self.idle.keep(link);
                     return Ok(response);
                 }
                 Err(mut failed) => match failed.take_message().or(copy) {
@@ -140,13 +132,18 @@ impl Upstream {
                 },
             }
         }
-        let mut sender = self.connect().await?;
-        let response = sender.send_request(request).await.map_err(Failure::Broken)?;
-        self.keep(sender);
+        // Boxed, since a TLS handshake would make the future of every request kilobytes long.
+        Box::pin(self.send_anew(request)).await
+    }
+
+    async fn send_anew(&self, request: Request<RequestBody>) -> Result<Response<Incoming>, Failure> {
+        let mut link = self.connect().await?;
+        let response = link.sender.send_request(request).await.map_err(Failure::Broken)?;
+        self.idle.keep(link);
         Ok(response)
     }
 
-    async fn connect(&self) -> Result<Sender, Failure> {
+    async fn connect(&self) -> Result<Link, Failure> {
         let (sender, connection) = http1::Builder::new()
             .max_buf_size(super::MAX_BUFFER_BYTES)
             .max_headers(super::MAX_HEADERS)
@@ -155,7 +152,7 @@ impl Upstream {
             .await
             .map_err(Failure::Broken)?;
         tokio::spawn(connection.with_upgrades());
-        Ok(sender)
+        Ok(Link::new(sender))
     }
 
     async fn open(&self, is_http2: bool) -> Result<TokioIo<Either<Forgiving, Secured>>, Failure> {
@@ -178,26 +175,6 @@ impl Upstream {
             }
         }
         Err(first_error.unwrap_or_else(|| io::ErrorKind::NotFound.into()))
-    }
-
-    fn take_idle(&self) -> Option<Sender> {
-        let mut idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner);
-        while idle.pop_front_if(|(since, _)| since.elapsed() > MAX_IDLE).is_some() {}
-        std::iter::from_fn(|| idle.pop_back()).map(|(_, sender)| sender).find(Sender::is_ready)
-    }
-
-    /// Returns the connection to the pool once its exchange is over.
-    fn keep(&self, mut sender: Sender) {
-        let idle = self.idle.clone();
-        tokio::spawn(async move {
-            if sender.ready().await.is_ok() {
-                let mut idle = idle.lock().unwrap_or_else(PoisonError::into_inner);
-                if idle.len() == MAX_IDLE_CONNECTIONS {
-                    idle.pop_front();
-                }
-                idle.push_back((Instant::now(), sender));
-            }
-        });
     }
 }
 

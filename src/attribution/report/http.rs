@@ -29,13 +29,13 @@ pub fn describe(
         }
     };
     let method = if is_known { request.method.as_str() } else { "HTTP" };
-    let name = route.as_ref().map_or_else(|| method.to_owned(), |route| format!("{method} {route}"));
+    let name = route.as_ref().map_or_else(|| method.to_owned(), |route| [method, " ", route].concat());
 
     attributes.set(attr::METHOD, if is_known { method } else { "_OTHER" });
     attributes.set_known(attr::METHOD_ORIGINAL, (!is_known).then_some(request.method.as_str()));
     attributes.set_known(attr::ROUTE, route);
     attributes.set_known(attr::STATUS_CODE, status);
-    attributes.set(attr::URL_SCHEME, request.scheme.as_str());
+    attributes.set(attr::URL_SCHEME, &*request.scheme);
     attributes.set(attr::URL_PATH, request.path.as_str());
     attributes.set_known(attr::URL_QUERY, request.query.as_deref());
     describe_peers(request, attributes);
@@ -58,9 +58,11 @@ pub fn describe_peers(request: &Request, attributes: &mut Attributes) {
             authority.port_u16().unwrap_or(if request.scheme == "https" { 443 } else { 80 }),
         );
     }
-    attributes.set(attr::CLIENT_ADDRESS, request.client.to_string());
-    attributes.set(attr::PEER_ADDRESS, request.peer.to_string());
+    let peer = request.peer.to_string();
+    let client = (request.client != request.peer).then(|| request.client.to_string());
+    attributes.set(attr::CLIENT_ADDRESS, client.as_deref().unwrap_or(&peer));
+    attributes.set(attr::PEER_ADDRESS, peer);
     attributes.set(attr::PEER_PORT, request.peer_port);
-    attributes.set(attr::PROTOCOL_VERSION, request.version.as_str());
+    attributes.set(attr::PROTOCOL_VERSION, &*request.version);
     attributes.set_known(attr::USER_AGENT, request.user_agent.as_deref());
 }
