@@ -193,7 +193,7 @@ def test_size_zero_keeps_none(rig):
     assert list((rig.folder / "data").glob("history*")) == []
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_each_released_schema_opens_whole(tmp_path, version):
     with (
         gzip.open(TESTS / f"fixtures/histories/v{version}.sqlite.gz") as source,
@@ -204,5 +204,7 @@ def test_each_released_schema_opens_whole(tmp_path, version):
     assert incident["attributes"]["error.type"] == "gpu_out_of_memory"
     jobs = requests(tmp_path)
     assert (incident["trace_id"] in [job["trace_id"] for job in jobs]) == (version > 1)
+    assert all("." in name for job in jobs for name in job["attributes"])
+    assert {job["attributes"]["http.request.method"] for job in jobs} <= {"POST"}
     gpuspan("replay", KNOWN, "--data-dir", tmp_path)
     assert len(requests(tmp_path)) == len(jobs) + 4

@@ -11,13 +11,14 @@ const MAX_INCIDENTS: u32 = 10_000;
 /// Replaces what was known of it.
 pub fn put(connection: &Connection, incident: &Incident) -> rusqlite::Result<()> {
     let row = Row::of_incident(incident);
+    let text = serde_json::to_string(&row).map_err(packing::unwritable)?;
     connection.execute(
         "INSERT OR REPLACE INTO incidents (id, trace_id, start_ns, row) VALUES (?, ?, ?, ?)",
         params![
             row.span_id.to_string(),
             row.trace_id.to_string(),
             row.start_unix_ns as i64,
-            packing::json(&row)?
+            packing::json(&text)?.cell()
         ],
     )?;
     let oldest_kept = "SELECT start_ns FROM incidents ORDER BY start_ns DESC LIMIT 1 OFFSET ?";

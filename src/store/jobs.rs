@@ -2,14 +2,12 @@
 //! append and any filter or order is one quick scan. The rest of each job is in `details`.
 
 use rusqlite::types::{ToSql, Value as Cell};
-use rusqlite::{Connection, OptionalExtension, Row, params};
+use rusqlite::{CachedStatement, Connection, OptionalExtension, Row, params};
 use serde::Deserialize;
 
-use super::{Error, Store, packing};
-use crate::model::{
-    Attributes, Bar, Detail, FinishedJob, KernelLog, Nanos, Period, Span, StoredJob, StoredLink, StoredSpan,
-    TraceId, attr, millis,
-};
+use super::row::JobRow;
+use super::{Error, Store, keys, packing};
+use crate::model::{Bar, KernelLog, Period, StoredJob, TraceId};
 
 /// A caller may put any number of jobs in one trace.
 const MAX_JOBS_OF_TRACE: u32 = 100;
@@ -83,91 +81,62 @@ impl Page {
     }
 }
 
-/// Its GPU time, if that is an estimate or an upper bound.
-pub fn rough_gpu_ms(attributes: &Attributes) -> Option<f64> {
-    let is_rough = matches!(attributes.text(attr::GPU_TIME_METHOD), Some("estimate" | "events"));
-    attributes.number(attr::GPU_TIME_MS).filter(|_| is_rough)
+/// Writes the jobs of one commit.
+pub struct Inserter<'a> {
+    connection: &'a Connection,
+    job: CachedStatement<'a>,
+    details: CachedStatement<'a>,
 }
 
-/// Returns its id, or `None` if it is there already, as after a second replay.
-pub fn put(connection: &Connection, job: &FinishedJob) -> rusqlite::Result<Option<i64>> {
-    let (context, span) = (&job.record.context, &job.record.span);
-    let figure = |key| span.attributes.number(key);
-    let mut insert = connection.prepare_cached(
-        "INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-    )?;
-    let mut id =
-        span.window.start.saturating_add_signed(job.record.unix_offset).min(Period::ALL.until / 2) as i64;
-    while 0
-        == insert.execute(params![
-            id,
-            millis(span.window.len() as f64),
-            (context.trace.0 >> 64) as i64,
-            context.trace.0 as i64,
-            context.span.0 as i64,
-            figure(attr::QUEUE_MS),
-            figure(attr::GPU_TIME_MS),
-            span.attributes.wait_ms(),
-            figure(attr::WAIT_CAUSED_MS),
-            figure(attr::MEMORY_PEAK_BYTES),
-            figure(attr::ENERGY_J),
-            figure(attr::COST),
-            rough_gpu_ms(&span.attributes),
-            span.attributes.text(attr::OUTCOME),
-            span.name,
-            job.user,
-            span.attributes.text(attr::LABEL),
-        ])?
-    {
-        if connection.query_row("SELECT span FROM jobs WHERE id = ?", [id], |row| row.get::<_, i64>(0))?
-            == context.span.0 as i64
+impl<'a> Inserter<'a> {
+    pub fn new(connection: &'a Connection) -> rusqlite::Result<Self> {
+        let job = "INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+        Ok(Self {
+            connection,
+            job: connection.prepare_cached(job)?,
+            details: connection.prepare_cached("INSERT OR REPLACE INTO details VALUES (?, ?, ?)")?,
+        })
+    }
+
+    /// Returns its id, or `None` if it is there already, as after a second replay.
+    pub fn put(&mut self, job: &JobRow) -> rusqlite::Result<Option<i64>> {
+        let [queue_ms, gpu_ms, wait_ms, wait_caused_ms, energy_j, cost, rough_gpu_ms] = job.figures;
+        let (mut id, span) = (job.start_unix_ns, job.span.0 as i64);
+        while 0
+            == self.job.execute(params![
+                id,
+                job.duration_ms,
+                (job.trace.0 >> 64) as i64,
+                job.trace.0 as i64,
+                span,
+                queue_ms,
+                gpu_ms,
+                wait_ms,
+                wait_caused_ms,
+                job.peak_bytes,
+                energy_j,
+                cost,
+                rough_gpu_ms,
+                job.outcome,
+                job.name,
+                job.user,
+                job.label,
+            ])?
         {
-            return Ok(None);
+            let holder = "SELECT span FROM jobs WHERE id = ?";
+            if self.connection.query_row(holder, [id], |row| row.get::<_, i64>(0))? == span {
+                return Ok(None);
+            }
+            id += 1;
         }
-        id += 1;
-    }
-    let mut insert = connection.prepare_cached("INSERT OR REPLACE INTO details VALUES (?, ?, ?)")?;
-    insert.execute(params![id, packing::json(&job.lanes)?, packing::json(&detail(job))?])?;
-    if let Some(log) = &job.kernels {
-        let mut insert = connection.prepare_cached("INSERT OR REPLACE INTO kernels VALUES (?, ?, ?, ?)")?;
-        insert.execute(params![id, millis(span.window.len() as f64), span.failed, packing::kernels(log)?])?;
-    }
-    Ok(Some(id))
-}
-
-fn detail(job: &FinishedJob) -> Detail<&Attributes> {
-    fn offset_ms(at: Nanos, start: Nanos) -> f64 {
-        millis(at.wrapping_sub(start) as i64 as f64)
-    }
-    fn children(span: &Span, start: Nanos) -> Vec<StoredSpan<&Attributes>> {
-        let each = span.children.iter().map(|child| StoredSpan {
-            name: child.name.clone(),
-            offset_ms: offset_ms(child.window.start, start),
-            duration_ms: millis(child.window.len() as f64),
-            attributes: &child.attributes,
-            children: children(child, start),
-        });
-        each.collect()
-    }
-    let (span, start) = (&job.record.span, job.record.span.window.start);
-    let links = span.links.iter().map(|link| StoredLink {
-        trace_id: link.trace,
-        span_id: link.span,
-        attributes: &link.attributes,
-    });
-    let events = span.marks.iter().map(|mark| StoredSpan {
-        name: mark.name.to_owned(),
-        offset_ms: offset_ms(mark.at, start),
-        duration_ms: 0.0,
-        attributes: &mark.attributes,
-        children: Vec::new(),
-    });
-    Detail {
-        span_id: job.record.context.span,
-        attributes: &span.attributes,
-        children: children(span, start),
-        links: links.collect(),
-        events: events.collect(),
+        let (lanes, span) = (packing::json(&job.lanes_json)?, packing::json(&job.span_json)?);
+        self.details.execute(params![id, lanes.cell(), span.cell()])?;
+        if let Some(log) = &job.kernels {
+            let mut insert =
+                self.connection.prepare_cached("INSERT OR REPLACE INTO kernels VALUES (?, ?, ?, ?)")?;
+            insert.execute(params![id, job.duration_ms, job.has_failed, packing::kernels(log)?])?;
+        }
+        Ok(Some(id))
     }
 }
 
@@ -188,7 +157,7 @@ fn stored_job(row: &Row<'_>) -> Result<StoredJob, Error> {
         user,
         start_unix_ns: id,
         duration_ms,
-        detail: packing::read_json(row.get_ref(6)?)?,
+        detail: keys::lengthen(packing::read_json(row.get_ref(6)?)?),
     })
 }
 

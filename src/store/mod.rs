@@ -4,8 +4,10 @@ mod devices;
 mod evidence;
 mod incidents;
 mod jobs;
+mod keys;
 mod packing;
 mod retention;
+mod row;
 mod schema;
 mod streams;
 #[cfg(test)]

@@ -5,8 +5,7 @@ use std::io::{Read, Write};
 use flate2::Compression;
 use flate2::read::DeflateDecoder;
 use flate2::write::DeflateEncoder;
-use rusqlite::types::{Value, ValueRef};
-use serde::Serialize;
+use rusqlite::types::{ToSql, ValueRef};
 use serde::de::DeserializeOwned;
 
 use super::Error;
@@ -16,7 +15,7 @@ use crate::model::KernelLog;
 const MAX_PLAIN_BYTES: usize = 1000;
 const MAX_UNPACKED_BYTES: u64 = 256 << 20;
 
-fn unwritable(error: impl std::error::Error + Send + Sync + 'static) -> rusqlite::Error {
+pub fn unwritable(error: impl std::error::Error + Send + Sync + 'static) -> rusqlite::Error {
     rusqlite::Error::ToSqlConversionFailure(error.into())
 }
 
@@ -34,9 +33,27 @@ fn inflate(packed: &[u8]) -> Result<Vec<u8>, Error> {
     Ok(bytes)
 }
 
-pub fn json(value: &impl Serialize) -> rusqlite::Result<Value> {
-    let text = serde_json::to_string(value).map_err(unwritable)?;
-    Ok(if text.len() <= MAX_PLAIN_BYTES { Value::Text(text) } else { Value::Blob(deflate(text.as_bytes())?) })
+/// A cell that is text or a blob.
+pub enum Json<'a> {
+    Plain(&'a str),
+    Deflated(Vec<u8>),
+}
+
+impl Json<'_> {
+    pub fn cell(&self) -> &dyn ToSql {
+        match self {
+            Self::Plain(text) => text,
+            Self::Deflated(bytes) => bytes,
+        }
+    }
+}
+
+pub fn json(text: &str) -> rusqlite::Result<Json<'_>> {
+    Ok(if text.len() <= MAX_PLAIN_BYTES {
+        Json::Plain(text)
+    } else {
+        Json::Deflated(deflate(text.as_bytes())?)
+    })
 }
 
 pub fn read_json<T: DeserializeOwned>(cell: ValueRef<'_>) -> Result<T, Error> {

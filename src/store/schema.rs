@@ -7,7 +7,7 @@ use super::Error;
 /// "gspn".
 const APPLICATION_ID: u32 = 0x6773_706e;
 
-const MIGRATIONS: [&str; 2] = ["
+const MIGRATIONS: [&str; 3] = ["
     CREATE TABLE incidents (
         id TEXT PRIMARY KEY,
         trace_id TEXT NOT NULL,
@@ -86,6 +86,8 @@ const MIGRATIONS: [&str; 2] = ["
         last_busy_ns INTEGER,
         PRIMARY KEY (first_seen_ns, device, pid)
     ) WITHOUT ROWID;
+", "
+    -- From here on details.span_json may have short keys. The rows from before are read as they are.
 "];
 
 pub const VERSION: u32 = MIGRATIONS.len() as u32;

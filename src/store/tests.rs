@@ -7,8 +7,8 @@ use rand::prelude::*;
 
 use super::*;
 use crate::model::{
-    DeviceNews, FinishedJob, GAUGES_STEP, Gauges, KernelLog, KernelRun, Lanes, Output, Period, Record,
-    SECOND, Span, SpanContext, SpanId, TraceId, Window, attr,
+    Attributes, DeviceNews, FinishedJob, GAUGES_STEP, Gauges, KernelLog, KernelRun, Lanes, Link, Mark,
+    Output, Period, Record, SECOND, Span, SpanContext, SpanId, TraceId, Window, attr,
 };
 
 const EPOCH: u64 = 1_700_000_000 * SECOND;
@@ -177,4 +177,25 @@ fn a_clock_that_jumps_ahead_ages_nothing() {
     let after =
         |wall| (writer::cautious_now((Instant::now(), start), wall) - EPOCH as i64) / SECOND as i64 / 86_400;
     assert_eq!((after(start + year), after(start - year)), (0, -365));
+}
+
+#[test]
+fn every_attribute_comes_back_under_its_own_name() {
+    let source = include_str!("../model/attr.rs");
+    let mut attributes = Attributes::default();
+    source.split('"').skip(1).step_by(2).enumerate().for_each(|(place, name)| attributes.set(name, place));
+    let mut job = job(1, EPOCH, 1, None);
+    let leaf = Span { attributes: attributes.clone(), ..job.record.span.clone() };
+    let child = Span { children: vec![leaf.clone()], ..leaf.clone() };
+    job.record.span = Span {
+        links: vec![Link { trace: TraceId(1), span: SpanId(1), attributes: attributes.clone() }],
+        marks: vec![Mark { name: "mark", at: EPOCH, attributes: attributes.clone() }],
+        children: vec![child],
+        ..leaf
+    };
+    let (_folder, store) = stored([Output::Job(Box::new(job))]);
+    let found = store.jobs(&Filter::default(), Page::latest(1)).unwrap().remove(0).whole();
+    for place in ["", "/children/0", "/children/0/children/0", "/links/0", "/events/0"] {
+        assert_eq!(found.pointer(place).unwrap()["attributes"], serde_json::json!(attributes), "{place}");
+    }
 }

@@ -1,20 +1,19 @@
 //! Sums by function and by user. They are kept for each minute and hour, so that a period of any
 //! length needs single jobs only for its ragged ends.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use rusqlite::{Connection, params};
 
-use super::jobs::{bounds, rough_gpu_ms};
+use super::jobs::bounds;
+use super::row::{FIGURES, JobRow};
 use super::{Error, Store};
-use crate::model::{FinishedJob, Period, SECOND, Total, attr, millis};
+use crate::model::{Period, SECOND, Total};
 
 /// The longest first. Each divides the one before.
 const STEPS: [i64; 2] = [3600 * SECOND as i64, 60 * SECOND as i64];
-const FIGURES: [&str; 8] =
-    ["duration_ms", "queue_ms", "gpu_ms", "wait_ms", "wait_caused_ms", "energy_j", "cost", "rough_gpu_ms"];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum By {
     Function = 0,
     User = 1,
@@ -27,45 +26,49 @@ struct Sum {
     figures: [Option<f64>; FIGURES.len()],
 }
 
+impl Sum {
+    fn of(job: &JobRow) -> Self {
+        let mut figures = [Some(job.duration_ms); FIGURES.len()];
+        figures[1..].copy_from_slice(&job.figures);
+        Self { requests: 1, failures: job.has_failed.into(), figures }
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.requests += other.requests;
+        self.failures += other.failures;
+        for (total, more) in self.figures.iter_mut().zip(other.figures) {
+            *total = more.map(|more| more + total.unwrap_or(0.0)).or(*total);
+        }
+    }
+}
+
 /// The jobs of one commit.
 #[derive(Default)]
 pub struct Sums<'a> {
-    sums: HashMap<(By, i64, i64, &'a str), Sum>,
+    /// By the start of the shortest step, the function and the user.
+    finest: BTreeMap<(i64, &'a str, &'a str), Sum>,
     longest_ms: f64,
 }
 
 impl<'a> Sums<'a> {
-    pub fn add(&mut self, id: i64, job: &'a FinishedJob) {
-        let span = &job.record.span;
-        let (duration_ms, figure) = (millis(span.window.len() as f64), |key| span.attributes.number(key));
-        self.longest_ms = self.longest_ms.max(duration_ms);
-        let figures = [
-            Some(duration_ms),
-            figure(attr::QUEUE_MS),
-            figure(attr::GPU_TIME_MS),
-            span.attributes.wait_ms(),
-            figure(attr::WAIT_CAUSED_MS),
-            figure(attr::ENERGY_J),
-            figure(attr::COST),
-            rough_gpu_ms(&span.attributes),
-        ];
-        for (by, key) in
-            [(By::Function, span.name.as_str()), (By::User, job.user.as_deref().unwrap_or_default())]
-        {
-            for step in STEPS {
-                let sum = self.sums.entry((by, step, id - id % step, key)).or_default();
-                sum.requests += 1;
-                sum.failures += i64::from(span.failed);
-                for (total, more) in sum.figures.iter_mut().zip(figures) {
-                    *total = more.map(|more| more + total.unwrap_or(0.0)).or(*total);
-                }
-            }
-        }
+    pub fn add(&mut self, id: i64, job: &'a JobRow) {
+        self.longest_ms = self.longest_ms.max(job.duration_ms);
+        let start = id - id % STEPS[STEPS.len() - 1];
+        let key = (start, job.name.as_str(), job.user.as_deref().unwrap_or_default());
+        self.finest.entry(key).or_default().add(&Sum::of(job));
     }
 
     pub fn put(self, connection: &Connection) -> rusqlite::Result<()> {
-        if self.sums.is_empty() {
+        if self.finest.is_empty() {
             return Ok(());
+        }
+        let mut sums = BTreeMap::<_, Sum>::new();
+        for ((start, name, user), sum) in &self.finest {
+            for (by, key) in [(By::Function, name), (By::User, user)] {
+                for step in STEPS {
+                    sums.entry((by as i64, step, start - start % step, key)).or_default().add(sum);
+                }
+            }
         }
         let add =
             |name: &str| format!("{name} = coalesce({name} + excluded.{name}, {name}, excluded.{name})");
@@ -74,11 +77,8 @@ impl<'a> Sums<'a> {
             "INSERT INTO totals VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET {}",
             changes.join(", ")
         ))?;
-        for ((by, step, start, key), Sum { requests, failures, figures: [a, b, c, d, e, f, g, h] }) in
-            self.sums
-        {
-            upsert
-                .execute(params![by as i64, step, start, key, requests, failures, a, b, c, d, e, f, g, h])?;
+        for ((by, step, start, key), Sum { requests, failures, figures: [a, b, c, d, e, f, g, h] }) in sums {
+            upsert.execute(params![by, step, start, key, requests, failures, a, b, c, d, e, f, g, h])?;
         }
         connection
             .prepare_cached("UPDATE longest SET duration_ms = ?1 WHERE duration_ms < ?1")?

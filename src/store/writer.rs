@@ -9,6 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use rusqlite::TransactionBehavior;
 
 use super::retention::{self, Limits};
+use super::row::JobRow;
 use super::{Error, Store, devices, incidents, jobs, totals};
 use crate::model::{DeviceNews, FinishedJob, Incident, Output, attr};
 
@@ -19,6 +20,8 @@ const JOB_RESERVE: usize = MAX_WAITING / 2;
 const INCIDENT_RESERVE: usize = 1024;
 /// Past this many kernels in waiting jobs, further jobs are stored without theirs.
 const MAX_WAITING_KERNELS: usize = 1_000_000;
+/// So many are written without waiting for the next commit, which keeps the queue small under load.
+const BATCH: usize = 1024;
 const COMMIT: Duration = Duration::from_millis(250);
 /// Readings alone are not worth a write so often.
 const IDLE_COMMIT: Duration = Duration::from_secs(1);
@@ -26,7 +29,7 @@ const RETRY: Duration = Duration::from_secs(2);
 const AGING: Duration = Duration::from_secs(10);
 
 enum Entry {
-    Job(Box<FinishedJob>),
+    Job(Box<JobRow>),
     Incident(Box<Incident>),
     Device(DeviceNews),
 }
@@ -85,7 +88,10 @@ impl Writer {
             [attr::JOB, attr::LATE].iter().any(|key| job.record.span.attributes.get(key).is_some())
         };
         let mut entry = match output {
-            Output::Job(job) if is_request(&job) => Entry::Job(job),
+            Output::Job(job) if is_request(&job) => match JobRow::new(*job) {
+                Ok(row) => Entry::Job(Box::new(row)),
+                Err(_) => return self.count_loss(),
+            },
             Output::Incident(incident) => Entry::Incident(incident),
             Output::Device(news) => Entry::Device(news),
             Output::Job(_) | Output::Warning(_) => return,
@@ -97,18 +103,21 @@ impl Writer {
             Entry::Incident(_) => MAX_WAITING + INCIDENT_RESERVE,
         };
         if queue.count >= room {
-            self.shared.lost.fetch_add(1, Ordering::Relaxed);
-            return;
+            return self.count_loss();
         }
         if let Entry::Job(job) = &mut entry {
             job.kernels.take_if(|log| queue.kernels + log.runs.len() > MAX_WAITING_KERNELS);
-            queue.kernels += job.kernels.as_ref().map_or(0, |log| log.runs.len());
+            queue.kernels += job.kernel_count();
         }
         queue.count += 1;
         queue.entries.push(entry);
-        if queue.count == MAX_WAITING / 4 {
+        if queue.entries.len() == BATCH {
             self.shared.changed.notify_all();
         }
+    }
+
+    fn count_loss(&self) {
+        self.shared.lost.fetch_add(1, Ordering::Relaxed);
     }
 
     /// For a source that can wait, unlike live traffic. It gives up on a file that cannot be written.
@@ -157,7 +166,7 @@ impl Worker {
         self.write_or_keep();
         let mut written_at = Instant::now();
         loop {
-            let is_calm = |queue: &mut Queue| !queue.is_closed && queue.entries.len() < MAX_WAITING / 4;
+            let is_calm = |queue: &mut Queue| !queue.is_closed && queue.entries.len() < BATCH;
             let waited = self.shared.changed.wait_timeout_while(self.shared.queue(), COMMIT, is_calm);
             let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
             self.taken.append(&mut queue.entries);
@@ -188,11 +197,10 @@ impl Worker {
         }
         self.failed_at = written.is_err().then(Instant::now);
         if written.is_ok() {
-            let kernels = self
-                .taken
-                .iter()
-                .filter_map(|entry| if let Entry::Job(job) = entry { job.kernels.as_ref() } else { None });
-            let kernels: usize = kernels.map(|log| log.runs.len()).sum();
+            let kernels = self.taken.iter().filter_map(|entry| {
+                if let Entry::Job(job) = entry { Some(job.kernel_count()) } else { None }
+            });
+            let kernels: usize = kernels.sum();
             let count = std::mem::take(&mut self.taken).len();
             let mut queue = self.shared.queue();
             (queue.count, queue.kernels) = (queue.count - count, queue.kernels - kernels);
@@ -206,16 +214,18 @@ impl Worker {
             self.store.take().filter(|_| self.path.exists()).map_or_else(|| Store::create(&self.path), Ok)?;
         let transaction = store.0.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let (mut sums, mut has_kernels) = (totals::Sums::default(), false);
+        let mut jobs = jobs::Inserter::new(&transaction)?;
         for entry in &self.taken {
             match entry {
                 Entry::Job(job) => {
                     has_kernels |= job.kernels.is_some();
-                    jobs::put(&transaction, job)?.into_iter().for_each(|id| sums.add(id, job));
+                    jobs.put(job)?.into_iter().for_each(|id| sums.add(id, job));
                 }
                 Entry::Incident(incident) => incidents::put(&transaction, incident)?,
                 Entry::Device(news) => devices::put(&transaction, news)?,
             }
         }
+        drop(jobs);
         sums.put(&transaction)?;
         if has_kernels {
             retention::trim_kernel_logs(&transaction)?;
