@@ -70,13 +70,13 @@ impl Roster for OpenJobs<'_> {
     }
 
     fn running_in(&self, window: Window) -> Vec<SpanId> {
-        let runs = |job: &&Job| {
+        let runs = |job: &Job| {
             self.jobs
                 .view(job)
                 .running()
                 .is_some_and(|ran| ran.start <= window.end && window.start <= ran.end)
         };
-        self.jobs.open.values().filter(runs).map(|job| job.context.span).collect()
+        self.jobs.open.values().filter(|job| runs(job)).map(|job| job.context.span).collect()
     }
 }
 

@@ -155,6 +155,11 @@ impl Job {
         }
     }
 
+    /// Orders jobs by their age.
+    pub fn place(&self) -> (Nanos, SpanId) {
+        (self.opened_at, self.context.span)
+    }
+
     pub fn response(&self) -> Option<&Response> {
         self.closed.as_ref().map(|(_, response)| &**response)
     }

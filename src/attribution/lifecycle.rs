@@ -58,6 +58,9 @@ pub struct View<'a> {
 
 impl<'a> View<'a> {
     pub fn new(job: &'a Job, mut all: Vec<&'a Work>) -> Self {
+        if all.is_empty() {
+            return Self { job, main: Vec::new(), all };
+        }
         // An app that has Gradio mounted in it sees Gradio's requests as its own too.
         if job.is_gradio() {
             all.retain(|work| work.kind != WorkKind::Http);

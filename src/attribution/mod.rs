@@ -165,7 +165,7 @@ impl Engine {
     pub fn live(&self) -> Live {
         let mut views: Vec<_> =
             self.jobs.open.values().map(|job| self.jobs.view(job)).filter(View::is_job).collect();
-        views.sort_by_key(|view| view.job.opened_at);
+        views.sort_by_cached_key(|view| view.job.place());
         let sources = self.sources();
         let shown = views
             .iter()
@@ -256,10 +256,13 @@ impl Engine {
         let reported = if self.timeline.is_full() { now } else { self.probes.watermark(now) };
         self.charge_until(reported.saturating_sub(REORDERING));
         let settled = self.timeline.swept_until().min(self.devices.settled_until(now));
-        let mut due = self.review_jobs(now, false);
-        due.retain(|id| self.is_ready(&self.jobs.view(&self.jobs.open[id]), settled, now));
+        let ended = self.review_jobs(now, false).into_iter();
+        // Most have ended too lately to be worth a closer look.
+        let ripe = ended.filter(|(_, at)| *at <= settled || now > at + WORK_DEADLINE).map(|(id, _)| id);
+        let mut due: Vec<_> =
+            ripe.filter(|id| self.is_ready(&self.jobs.view(&self.jobs.open[id]), settled, now)).collect();
         if self.jobs.open.len() - due.len() > MAX_OPEN_JOBS {
-            let mut by_age: Vec<_> = self.jobs.open.iter().map(|(id, job)| (job.opened_at, *id)).collect();
+            let mut by_age: Vec<_> = self.jobs.open.values().map(|job| job.place()).collect();
             by_age.sort_unstable();
             due.extend(by_age.iter().take(by_age.len() - MAX_OPEN_JOBS).map(|(_, id)| id));
         }
@@ -268,15 +271,16 @@ impl Engine {
             .take_news(now, false, self.unix_offset, |incident| emit(Output::Incident(Box::new(incident))));
     }
 
-    /// Lets the incidents learn from the jobs that have failed. Returns all that have ended.
-    fn review_jobs(&mut self, now: Nanos, is_last: bool) -> Vec<SpanId> {
+    /// Lets the incidents learn from the jobs that have failed. Returns all that have ended, and when.
+    fn review_jobs(&mut self, now: Nanos, is_last: bool) -> Vec<(SpanId, Nanos)> {
         let (mut ended, mut failed) = (Vec::new(), Vec::new());
         for (id, job) in &self.jobs.open {
             let view = self.jobs.view(job);
             let Some(ending) = view.ending() else { continue };
-            ended.push(*id);
+            ended.push((*id, ending.at));
             failed.extend(view.has_failed_in_app(&ending).then_some((*id, ending)));
         }
+        failed.sort_by_key(|(id, _)| *id);
         failed.iter().for_each(|(id, ending)| self.examine_failure(*id, ending));
         self.incidents.advance(now, is_last, &OpenJobs { jobs: &self.jobs, functions: &self.functions });
         for (id, ending) in failed {
@@ -311,7 +315,7 @@ impl Engine {
     }
 
     fn emit(&mut self, mut ids: Vec<SpanId>, emit: &mut impl FnMut(Output)) {
-        ids.sort_by_key(|id| self.jobs.open.get(id).map(|job| job.opened_at));
+        ids.sort_by_cached_key(|id| self.jobs.open.get(id).map(|job| job.place()));
         let mut routes = std::mem::take(&mut self.routes);
         for id in ids {
             if let Some((mut finished, ending)) = self.describe(id, &mut routes) {

@@ -1,5 +1,6 @@
 //! A finished job, ready to be exported.
 
+use compact_str::CompactString;
 use serde::Serialize;
 
 use super::{Nanos, SpanContext, SpanId, TraceId, Window, attr};
@@ -130,8 +131,13 @@ pub enum Value {
     Bool(bool),
     Int(i64),
     Float(f64),
-    Text(String),
+    /// Most are short enough to need no allocation.
+    Text(#[serde(serialize_with = "as_text")] CompactString),
     List(Vec<String>),
+}
+
+fn as_text<S: serde::Serializer>(text: &str, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(text)
 }
 
 macro_rules! value_from {
@@ -147,9 +153,9 @@ macro_rules! value_from {
 value_from! {
     bool => Value::Bool,
     f64 => Value::Float,
-    String => Value::Text,
+    String => |text: String| Value::Text(text.into()),
     Vec<String> => Value::List,
-    &str => |text: &str| Value::Text(text.to_owned()),
+    &str => |text: &str| Value::Text(text.into()),
     u16 => |number| Value::Int(i64::from(number)),
     u32 => |number| Value::Int(i64::from(number)),
     u64 => |number| Value::Int(i64::try_from(number).unwrap_or(i64::MAX)),

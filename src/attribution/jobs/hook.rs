@@ -102,7 +102,7 @@ impl Jobs {
         };
         let mut job = Job::new(context, member.queued_at.unwrap_or(at).min(at), None);
         job.is_late = parent.is_some_and(|parent| self.never_started.contains(&parent.span));
-        self.open.insert(span, job);
+        self.open.insert(span, Box::new(job));
         span
     }
 

@@ -1,7 +1,10 @@
 //! The table of open jobs, and how the wire's events find their job in it.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{HashMap, VecDeque};
+
+use indexmap::IndexMap;
+use rustc_hash::FxBuildHasher;
 
 use super::job::{Job, Work};
 use super::lifecycle::View;
@@ -18,7 +21,8 @@ const MAX_NEVER_STARTED: usize = 4096;
 
 #[derive(Default)]
 pub struct Jobs {
-    pub open: BTreeMap<SpanId, Job>,
+    /// Its order follows from the events alone, as a replay needs.
+    pub open: IndexMap<SpanId, Box<Job>, FxBuildHasher>,
     pub works: HashMap<Tag, Work>,
     /// Version 3 gives repeated calls the same ticket.
     by_ticket: HashMap<Digest, Vec<SpanId>>,
@@ -37,9 +41,19 @@ impl Jobs {
         View::new(job, job.works.iter().filter_map(|tag| self.works.get(tag)).collect())
     }
 
+    /// In the tables that have no limit of their own.
+    #[cfg(test)]
+    pub fn entries(&self) -> usize {
+        self.open.len()
+            + self.works.len()
+            + self.by_ticket.len()
+            + self.listeners.len()
+            + self.inner_joins.len()
+    }
+
     /// Removes a job, and returns the work that no other job needs.
     pub fn remove(&mut self, id: SpanId) -> Vec<Tag> {
-        let Some(job) = self.open.remove(&id) else { return Vec::new() };
+        let Some(job) = self.open.swap_remove(&id) else { return Vec::new() };
         self.revoke(id, job.queue.ticket);
         if job.hook.queued_at.is_some() && job.works.is_empty() {
             self.never_started.truncate(MAX_NEVER_STARTED - 1);
@@ -59,9 +73,9 @@ impl Jobs {
         let caller = request.context.parent.map(|parent| parent.span);
         let is_tool_call =
             |job: &Job| job.request.as_ref().is_some_and(|outer| outer.expect == Expect::ToolCall);
-        match caller.filter(|caller| self.open.get(caller).is_some_and(is_tool_call)) {
+        match caller.filter(|caller| self.open.get(caller).is_some_and(|job| is_tool_call(job))) {
             Some(outer) if request.expect == Expect::Queued => drop(self.inner_joins.insert(id, outer)),
-            _ => drop(self.open.insert(id, Job::new(request.context.clone(), at, Some(request)))),
+            _ => drop(self.open.insert(id, Box::new(Job::new(request.context.clone(), at, Some(request))))),
         }
     }
 
@@ -145,7 +159,9 @@ impl Jobs {
 
     fn on_channel(&mut self, channel: Digest, mut change: impl FnMut(&mut Job)) {
         for id in self.by_ticket.values().flatten() {
-            self.open.get_mut(id).into_iter().filter(|job| job.listens_on(channel)).for_each(&mut change);
+            if let Some(job) = self.open.get_mut(id).filter(|job| job.listens_on(channel)) {
+                change(job);
+            }
         }
     }
 

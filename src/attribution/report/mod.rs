@@ -30,6 +30,8 @@ use crate::model::{
 const UPLOAD_PAUSE: Nanos = 2 * SECOND;
 /// Of each kind. OpenTelemetry keeps 128 links on a span.
 const MAX_LINKS: usize = 32;
+/// What a plain request has without a GPU, and a few more.
+const USUAL_ATTRIBUTES: usize = 20;
 
 /// By app and index. Hidden functions have none.
 pub type FunctionNames = HashMap<(Digest, u32), Option<String>>;
@@ -62,6 +64,7 @@ pub fn span(view: &View<'_>, ending: &Ending, sources: &Sources<'_>, routes: &mu
     let steps = view.all.iter().flat_map(|work| work.phases.values());
     let end = steps.map(|steps| steps.window.end).fold(ending.at.max(usage.last_end), Nanos::max);
     let mut span = Span::new("", Window::new(start, end));
+    span.attributes.0.reserve(USUAL_ATTRIBUTES);
 
     if let Some(request) = &job.request {
         let told = view.all.iter().find_map(|work| work.ended.as_ref()?.route.clone());

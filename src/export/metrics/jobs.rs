@@ -81,8 +81,11 @@ impl Http {
     fn count(&mut self, told: &Attributes, seconds: f64, error: Option<KeyValue>) {
         let Some(method) = told.text(attr::METHOD) else { return };
         let scheme = if told.text(attr::URL_SCHEME) == Some("https") { "https" } else { "http" };
-        let mut labels =
-            vec![KeyValue::new(attr::METHOD, method.to_owned()), KeyValue::new(attr::URL_SCHEME, scheme)];
+        let mut labels = Vec::with_capacity(5);
+        labels.extend([
+            KeyValue::new(attr::METHOD, method.to_owned()),
+            KeyValue::new(attr::URL_SCHEME, scheme),
+        ]);
         labels.extend(told.text(attr::ROUTE).map(|route| self.routes.label(route, was_served(told))));
         labels
             .extend(told.number(attr::STATUS_CODE).map(|code| KeyValue::new(attr::STATUS_CODE, code as i64)));
@@ -196,8 +199,9 @@ impl Functions {
             self.duration.record(duration, alone);
             self.queue.record(seconds(attr::QUEUE_MS), alone);
         }
-        self.gpu
-            .add(seconds(attr::GPU_TIME_MS), &with(attr::GPU_TIME_METHOD, told.text(attr::GPU_TIME_METHOD)));
+        if let Some(time) = seconds(attr::GPU_TIME_MS) {
+            self.gpu.add(time, &with(attr::GPU_TIME_METHOD, told.text(attr::GPU_TIME_METHOD)));
+        }
         self.wait.add(told.wait_ms().map(|ms| ms / 1000.0), alone);
         self.wait_caused.add(seconds(attr::WAIT_CAUSED_MS), alone);
         self.energy.add(told.number(attr::ENERGY_J), alone);

@@ -1,9 +1,9 @@
 //! Keeps a label that apps or clients name to a fixed number of values.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use opentelemetry::KeyValue;
+use rustc_hash::FxHashSet;
 
 use crate::model::{MAX_NAME_BYTES, clip};
 
@@ -12,18 +12,21 @@ const OVERFLOW: &str = "_OTHER";
 pub struct Bounded {
     key: &'static str,
     limit: usize,
-    values: HashSet<Arc<str>>,
+    values: FxHashSet<Arc<str>>,
 }
 
 impl Bounded {
     pub fn new(key: &'static str, limit: usize) -> Self {
-        Self { key, limit, values: HashSet::new() }
+        Self { key, limit, values: FxHashSet::default() }
     }
 
     /// A new value takes a place only if it `is_real`, so a client's inventions cannot fill the table.
     pub fn label(&mut self, value: &str, is_real: bool) -> KeyValue {
+        if let Some(known) = self.values.get(value) {
+            return KeyValue::new(self.key, known.clone());
+        }
         let value = clip(value, MAX_NAME_BYTES);
-        if is_real && self.values.len() < self.limit && !self.values.contains(value.as_str()) {
+        if is_real && self.values.len() < self.limit {
             self.values.insert(value.as_str().into());
         }
         match self.values.get(value.as_str()) {
