@@ -3,6 +3,7 @@
 mod blame;
 mod captures;
 mod incidents;
+mod soak;
 mod sweep;
 
 use super::Engine;
