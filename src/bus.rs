@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crate::clock;
-use crate::model::{Event, Fact};
+use crate::model::{Event, Fact, QueueEvent};
 
 const MAX_SMALL_EVENTS: usize = 65_536;
 /// One of these can hold 4,096 kernels.
@@ -49,13 +49,22 @@ pub fn channel() -> (Bus, Inbox) {
 impl Bus {
     /// Never waits for room: when the queue is full the event is dropped and counted.
     pub fn send(&self, fact: Fact) {
+        self.offer(fact);
+    }
+
+    /// As [`Self::send`], and says whether it was taken. The end of an exchange always is, or its
+    /// job would run for ever. So nothing more may be sent of one whose opening was dropped.
+    pub fn offer(&self, fact: Fact) -> bool {
+        let is_end = matches!(fact, Fact::Closed(_) | Fact::Queue(QueueEvent::HungUp { .. }));
         let event = Event { at: clock::now(), fact };
         let mut small = self.shared.small();
-        if small.len() < MAX_SMALL_EVENTS {
+        let is_taken = is_end || small.len() < MAX_SMALL_EVENTS;
+        if is_taken {
             small.push(event);
         } else {
             self.shared.lost.fetch_add(1, Ordering::Relaxed);
         }
+        is_taken
     }
 
     /// Waits for room. The probe, which must not wait, drops and counts on its own side.

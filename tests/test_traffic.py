@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import fcntl
+import os
 import resource
 import socket
 import struct
@@ -200,6 +202,29 @@ def test_calls_to_an_app_that_drops_packets_fail_together(rig):
 
     with ThreadPoolExecutor(5) as callers:
         assert set(callers.map(status, range(5))) == {grpc.StatusCode.UNAVAILABLE}
+
+
+def test_when_the_queue_of_events_overflows_the_loss_is_counted_and_no_job_is_left_open(rig):
+    # A recording that nobody reads stalls the pipeline, as a hung disk would.
+    os.mkfifo(path := rig.folder / "record")
+    rig.callback(os.close, recording := os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    fcntl.fcntl(recording, fcntl.F_SETPIPE_SZ, 16_384)
+    ends = Ends(rig, GPUSPAN_RECORD=path, OTEL_TRACES_SAMPLER="parentbased_always_off")
+    client, app = ends.stream("/held")
+    # Each refusal makes two events.
+    ends.listener.close()
+    flood, count = ends.connect(), 35_000
+    in_background(flood.send, b"GET / HTTP/1.1\r\nHost: a\r\n\r\n" * count)
+    assert {flood.read_response().status for _ in range(count)} == {502}
+    app.send_chunk(b"")
+    assert list(client.pieces) == []
+
+    rig.start(["sh", "-c", 'exec cat "$0" >/dev/null', path])
+    assert ends.sink.take(trace=client.trace, seconds=90).outcome == "ok"
+    lost = eventually(lambda: ends.figure("gpuspan_losses_total", gpuspan_kind="events"))
+    ends.proxy.wait_for(r"lost so far: .* [1-9]\d* events in the sidecar")
+    eventually(lambda: ends.figure("http_server_active_requests") == 0)
+    assert ends.figure("http_server_request_duration_seconds_count") >= count + 2 - lost
 
 
 def test_slow_heads_and_silently_vanished_clients_are_let_go_and_a_quiet_stream_is_not(dawdlers):

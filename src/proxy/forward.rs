@@ -79,14 +79,14 @@ pub async fn forward(client: Arc<Client>, request: Request<Incoming>) -> Result<
         }
     }
     let is_socket = described.expect == Expect::Socket;
-    proxy.bus.send(Fact::Opened(Box::new(described)));
+    let is_watched = proxy.bus.offer(Fact::Opened(Box::new(described)));
     let is_endless = is_socket
         || exchange.gradio().is_some_and(|matched| matches!(matched.route, Route::Idle | Route::McpStream));
     let lookup = exchange.gradio().and_then(|matched| Lookup::new(matched, &head.headers));
     let timeout = grpc::timeout(&head.headers).filter(|_| is_grpc);
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let guard = Guard {
-        watch: Watch::new(proxy.clone(), exchange, lookup, deadline),
+        watch: Watch::new(proxy.clone(), is_watched.then_some(exchange), lookup, deadline),
         _in_flight: (!is_endless).then(|| proxy.in_flight.token()),
     };
 

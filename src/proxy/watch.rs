@@ -25,11 +25,11 @@ struct Shared {
 impl Watch {
     pub fn new(
         proxy: Arc<Proxy>,
-        exchange: Exchange,
+        exchange: Option<Exchange>,
         lookup: Option<Lookup>,
         deadline: Option<Instant>,
     ) -> Self {
-        Self(Arc::new(Shared { proxy, exchange: Mutex::new(Some(exchange)), lookup, deadline }))
+        Self(Arc::new(Shared { proxy, exchange: Mutex::new(exchange), lookup, deadline }))
     }
 
     pub fn is_overdue(&self) -> bool {

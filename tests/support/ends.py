@@ -40,9 +40,9 @@ class Ends:
     def __init__(self, rig, files=None, **environment):
         """`files` is the proxy's limit on open files."""
         self._rig = rig
-        self._listener = rig.enter_context(socket.create_server(("127.0.0.1", 0)))
-        self._listener.settimeout(PATIENCE_SECONDS)
-        self.proxy = rig.gpuspan("proxy", "--upstream", self._listener.getsockname()[1], **environment)
+        self.listener = rig.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self.listener.settimeout(PATIENCE_SECONDS)
+        self.proxy = rig.gpuspan("proxy", "--upstream", self.listener.getsockname()[1], **environment)
         self.sink = self.proxy.sink
         self._address = ("127.0.0.1", int(self.proxy.url.rpartition(":")[2]))
         # What is set up at the first request is then in place.
@@ -59,7 +59,7 @@ class Ends:
 
     def accept(self):
         """The app's end of the next request, whose head has been read."""
-        while not (app := self._wire(self._listener.accept()[0])).reader.peek():
+        while not (app := self._wire(self.listener.accept()[0])).reader.peek():
             app.close()
         app.request = app.read_head()
         return app
