@@ -118,6 +118,7 @@ impl Upstream {
     /// A request is sent twice only if that is harmless: it never left, or it is safe, has no
     /// body, and met a reused connection.
     pub async fn send(&self, mut request: Request<RequestBody>) -> Result<Response<Incoming>, Failure> {
+        let mut cut_off = None;
         if let Some(mut link) = self.idle.take() {
             let repeatable = request.method().is_safe() && request.body().is_end_stream();
             let copy = repeatable.then(|| without_body(&request));
@@ -126,14 +127,21 @@ impl Upstream {
                     self.idle.keep(link);
                     return Ok(response);
                 }
-                Err(mut failed) => match failed.take_message().or(copy) {
-                    Some(again) => request = again,
-                    None => return Err(Failure::Broken(failed.into_error())),
+                Err(mut failed) => match (failed.take_message(), copy) {
+                    (Some(unsent), _) => request = unsent,
+                    (None, Some(copy)) => (request, cut_off) = (copy, Some(failed.into_error())),
+                    (None, None) => return Err(Failure::Broken(failed.into_error())),
                 },
             }
         }
         // Boxed, since a TLS handshake would make the future of every request kilobytes long.
-        Box::pin(self.send_anew(request)).await
+        Box::pin(self.send_anew(request)).await.map_err(|failure| match (failure, cut_off) {
+            // The app was there a moment ago, and may have died of this very request.
+            (Failure::Unreachable(error), Some(cut_off)) if !descriptors::have_run_out(&error) => {
+                Failure::Broken(cut_off)
+            }
+            (failure, _) => failure,
+        })
     }
 
     async fn send_anew(&self, request: Request<RequestBody>) -> Result<Response<Incoming>, Failure> {
