@@ -27,7 +27,7 @@ use self::devices::Devices;
 use self::evidence::OpenJobs;
 pub use self::incidents::explain_message;
 use self::incidents::{Incidents, NEARBY};
-use self::job::{JobRef, WorkEnd};
+use self::job::{Job, JobRef, WorkEnd};
 use self::jobs::Jobs;
 use self::lifecycle::{Ending, View};
 use self::logbook::Logbook;
@@ -262,9 +262,11 @@ impl Engine {
         let mut due: Vec<_> =
             ripe.filter(|id| self.is_ready(&self.jobs.view(&self.jobs.open[id]), settled, now)).collect();
         if self.jobs.open.len() - due.len() > MAX_OPEN_JOBS {
-            let mut by_age: Vec<_> = self.jobs.open.values().map(|job| job.place()).collect();
+            // Joins that nobody listens for go before a long job that still runs.
+            let rank = |job: &Job| (self.jobs.view(job).ending().is_none(), job.place());
+            let mut by_age: Vec<_> = self.jobs.open.values().map(|job| rank(job)).collect();
             by_age.sort_unstable();
-            due.extend(by_age.iter().take(by_age.len() - MAX_OPEN_JOBS).map(|(_, id)| id));
+            due.extend(by_age.iter().take(by_age.len() - MAX_OPEN_JOBS).map(|(_, (_, id))| id));
         }
         self.emit(due, emit);
         self.incidents

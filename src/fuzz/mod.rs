@@ -22,6 +22,7 @@ use rustix::time::{ClockId, clock_gettime};
 use self::coverage::Coverage;
 
 const MAX_CORPUS: usize = 20_000;
+const SLOW: Duration = Duration::from_secs(1);
 
 pub struct Target<'a> {
     pub seeds: Vec<Vec<u8>>,
@@ -88,7 +89,17 @@ impl Target<'_> {
             let input = seed.unwrap_or_else(|| damage::one_of(&corpus, self.words, &mut random));
             coverage.restart();
             let has_passed = attempt(&input).is_some();
-            slowest = slowest.max(cpu_time() - started);
+            let mut took = cpu_time() - started;
+            // A virtual machine's own pauses are charged to whatever ran.
+            if took > SLOW {
+                let again = cpu_time();
+                attempt(&input);
+                took = cpu_time() - again;
+            }
+            if took > SLOW {
+                failures.insert("slow".into(), format!("it takes {took:.1?} to read {:?}\n", save(&input)));
+            }
+            slowest = slowest.max(took);
             // Long inputs are tried, but would slow every round if they were built on.
             let is_new = input.len() <= longest && coverage.has_grown();
             if !has_passed {

@@ -17,6 +17,8 @@ mod hook;
 
 /// Stream messages for tickets that no join has returned yet.
 const MAX_EARLY_MESSAGES: usize = 1024;
+/// Further ones are jobs of their own.
+const MAX_INNER_JOINS: usize = 4096;
 const MAX_NEVER_STARTED: usize = 4096;
 
 #[derive(Default)]
@@ -74,7 +76,9 @@ impl Jobs {
         let is_tool_call =
             |job: &Job| job.request.as_ref().is_some_and(|outer| outer.expect == Expect::ToolCall);
         match caller.filter(|caller| self.open.get(caller).is_some_and(|job| is_tool_call(job))) {
-            Some(outer) if request.expect == Expect::Queued => drop(self.inner_joins.insert(id, outer)),
+            Some(outer) if request.expect == Expect::Queued && self.inner_joins.len() < MAX_INNER_JOINS => {
+                self.inner_joins.insert(id, outer);
+            }
             _ => drop(self.open.insert(id, Box::new(Job::new(request.context.clone(), at, Some(request))))),
         }
     }

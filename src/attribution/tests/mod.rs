@@ -3,6 +3,7 @@
 mod blame;
 mod captures;
 mod incidents;
+mod limits;
 mod soak;
 mod sweep;
 
