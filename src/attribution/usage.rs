@@ -51,7 +51,7 @@ impl KernelTotal {
     pub fn plus(self, other: Self) -> Self {
         Self {
             count: self.count + other.count,
-            time: self.time + other.time,
+            time: self.time.saturating_add(other.time),
             first_start: self.first_start.min(other.first_start),
         }
     }

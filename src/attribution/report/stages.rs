@@ -33,7 +33,7 @@ fn stage(work: &Work, tag: Tag, kernels: Option<(&Usage, &Probes)>) -> (Span, Ve
     let own = &work.stages[&tag];
     let mut span = phases::child(&own.name, own.steps, "hook").with(attr::STAGE, true);
     let mut tags = vec![tag];
-    for (inner, _) in work.stages.range(tag + 1..).filter(|(_, inner)| inner.parent == tag) {
+    for (inner, _) in work.stages.range(tag..).skip(1).filter(|(_, inner)| inner.parent == tag) {
         let (child, within) = stage(work, *inner, kernels);
         span.children.push(child);
         tags.extend(within);
@@ -44,7 +44,7 @@ fn stage(work: &Work, tag: Tag, kernels: Option<(&Usage, &Probes)>) -> (Span, Ve
         let (mut count, mut time, mut by_name) = (0, 0, HashMap::new());
         for ((_, name), total) in usage.by_stage.iter().filter(|((stage, _), _)| tags.contains(stage)) {
             count += total.count;
-            time += total.time;
+            time = total.time.saturating_add(time);
             name.inspect(|name| tally(&mut by_name, *name, *total));
         }
         let top = gpu::ranked(&by_name).into_iter().take(TOP_KERNELS).map(|(name, total)| {
