@@ -82,7 +82,10 @@ impl Queue {
             let length = fitting.count();
             count -= length;
             *bytes -= spans.sizes.drain(..length).sum::<usize>();
-            match self.encoder.encode(spans.data.drain(..length).collect()) {
+            // The batch is most or all of the draft, so it is the rest that is moved.
+            let mut rest = Vec::with_capacity(spans.data.len());
+            rest.extend(spans.data.drain(length..));
+            match self.encoder.encode(std::mem::replace(&mut spans.data, rest)) {
                 Ok(request) => parcel.batches.push_back(Batch::new(request, length as u64)),
                 Err(error) => {
                     if self.refused == 0 {
