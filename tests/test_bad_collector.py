@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import socket
 import time
 from collections import Counter
 from email.utils import formatdate
@@ -9,7 +10,7 @@ from itertools import pairwise
 
 import httpx
 import pytest
-from support import TESTS, eventually, free_port
+from support import TESTS, eventually
 from support.collector import Collector, Reply
 from support.prometheus import page_of, values, wait_for_values
 from support.recordings import gpuspan
@@ -61,7 +62,7 @@ async def load(upstream, apps):
         writer.close()
         return traces
 
-    server = await asyncio.start_server(answer, "127.0.0.1", upstream)
+    server = await asyncio.start_server(answer, sock=upstream)
     try:
         return await asyncio.gather(*map(ask, apps))
     finally:
@@ -69,13 +70,14 @@ async def load(upstream, apps):
 
 
 def test_every_span_arrives_after_a_minute_of_any_outage(rig):
-    upstream, collectors, apps = free_port(), {}, {}
+    upstream = rig.enter_context(socket.create_server(("127.0.0.1", 0)))
+    options, collectors, apps = ["--upstream", upstream.getsockname()[1], "--history-size", 0], {}, {}
     for name, (protocol, reply) in OUTAGES.items():
         collector = collectors[name] = Collector(rig, protocol, reply)
         if reply:
             collector.start()
         settings = {**collector.environment, "OTEL_BSP_SCHEDULE_DELAY": None}
-        apps[name] = rig.gpuspan("proxy", "--upstream", upstream, "--history-size", 0, **settings)
+        apps[name] = rig.gpuspan("proxy", *options, **settings)
     traces = dict(zip(apps, asyncio.run(load(upstream, apps.values())), strict=True))
 
     for name, (_, reply) in OUTAGES.items():

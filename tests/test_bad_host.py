@@ -82,7 +82,8 @@ def test_the_wall_clock_steps_while_jobs_run(rig, doubles, mode):
     app = rig.serve(lambda port: app_command("gradio_app.py", port), mode, clock.options, **environment)
     app.wait_for_app("/config")
     jobs = [gpu.run(app, "nap", "0")]
-    for ahead in (HOUR, -40 * 24 * HOUR, 0):
+    # Further than the history is kept, and back.
+    for ahead in (40 * 24 * HOUR, 0):
         first, second = Session(app.url), Session(app.url)
         began = time.monotonic()
         traces = [session.join("nap", "3").headers["x-trace-id"] for session in (first, second)]
@@ -104,9 +105,7 @@ def test_the_wall_clock_steps_while_jobs_run(rig, doubles, mode):
         assert_children_are_inside(during)
     assert_nothing_is_lost(app)
     app.stop()
-    stored = json.loads(
-        gpuspan("requests", "--json", "--since", "60d", "--data-dir", rig.folder / "data").stdout
-    )
+    stored = json.loads(gpuspan("requests", "--json", "--data-dir", rig.folder / "data").stdout)
     assert "cannot write the history" not in app.output
     durations = {row["trace_id"]: row["duration_ms"] for row in stored}
     assert (durations[jobs[0].trace], durations[jobs[-1].trace]) == pytest.approx(

@@ -8,6 +8,7 @@ import pytest
 from support import eventually, free_port
 from support.doubles import IDLE, Nvml
 from support.facts import events, facts
+from support.prometheus import wait_for_values
 
 BUSY = {
     "utilization": 60,
@@ -119,10 +120,12 @@ def test_nvml_comes_late_is_lost_and_returns(rig, doubles):
         nvml.set(BUSY, error=error)
         eventually(lambda outage=outage: app.output.count("no GPU readings") == outage)
         assert gpu_figures(request(app, seconds=1.2)) == set()
+        wait_for_values(app, [0], "gpuspan_working", gpuspan_part="readings")
         nvml.set(BUSY)
         eventually(lambda outage=outage: app.output.count("available now") == outage)
         assert request(app)["gpu.time.method"] == "estimate"
         assert app.output.count("no GPU readings") == outage
+        wait_for_values(app, [1], "gpuspan_working", gpuspan_part="readings")
 
 
 def recorded(rig, doubles, nvml):
