@@ -1,9 +1,10 @@
 """Whisper, PyTorch, CuPy and JAX on a real GPU."""
 
+import itertools
 import json
 
 import pytest
-from support import app_command
+from support import app_command, eventually
 from support.gpu import assert_exact, at_once, run
 from support.processes import Rig
 
@@ -13,7 +14,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(scope="module")
 def app():
     with Rig() as rig:
-        sidecar = rig.serve(lambda port: app_command("torch_app.py", port))
+        sidecar = rig.serve(lambda port: app_command("torch_app.py", port), options=["--timing", "kernels"])
         sidecar.wait_for("Running on")
         yield sidecar
 
@@ -55,6 +56,25 @@ def test_torch_profiler_works_agrees_with_us_and_we_resume(app):
             "kernels",
             pytest.approx(profiler["ms"], rel=0.1),
         )
+
+
+def test_sampled_whisper_requests_are_within_5_percent_of_traced_ones(rig):
+    app = rig.serve(lambda port: app_command("torch_app.py", port))
+    app.wait_for("Running on")
+    learnt = itertools.cycle([(4, 30), (1, 30)])
+    eventually(lambda: run(app, "transcribe", *next(learnt))["gpu.time.method"] == "sampled", 20)
+    orders = [("transcribe", clips, tokens) for clips in (1, 4) for tokens in (30, 17, 5)]
+    sampled = [run(app, *order) for order in orders] + at_once(app, orders[:4])
+    # After a graph, every kernel is traced.
+    run(app, "graphed", 5, 2)
+    traced = [run(app, *order) for order in orders]
+    for ours, truth in zip(sampled, traced + traced[:4], strict=True):
+        print(f"{ours['gpu.time.method']} {ours['gpu.time_ms']:.2f} ms, traced {truth['gpu.time_ms']:.2f} ms")
+        assert truth["gpu.time.method"] == "kernels"
+        assert ours["gpu.time_ms"] == pytest.approx(truth["gpu.time_ms"], rel=0.05)
+        for exact in ("gpu.kernel.count", "gpu.copy.bytes"):
+            assert ours[exact] == truth[exact]
+    assert {job["gpu.time.method"] for job in sampled[: len(orders)]} == {"sampled"}
 
 
 def test_cupy_and_jax(rig):

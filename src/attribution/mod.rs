@@ -243,7 +243,8 @@ impl Engine {
             activity.kernels.iter().map(|op| (op, Kind::Kernel(self.probes.name_id(probe, op.detail))));
         let copies = activity.copies.iter().map(|op| (op, Kind::Copy { bytes: op.detail }));
         for (op, kind) in kernels.chain(copies) {
-            if !self.timeline.add(Item { tag: op.tag, device, kind, launched: op.launched, ran: op.ran }) {
+            let (launched, is_sampled) = (op.launched, activity.is_sampled);
+            if !self.timeline.add(Item { tag: op.tag, device, kind, launched, ran: op.ran, is_sampled }) {
                 for member in self.jobs.works.get(&work_of(op.tag)).into_iter().flat_map(|work| &work.members)
                 {
                     self.jobs.open.entry(member.span).and_modify(|job| job.gpu.coverage.lossy = true);

@@ -22,6 +22,7 @@ pub struct Item {
     pub kind: Kind,
     pub launched: Nanos,
     pub ran: Window,
+    pub is_sampled: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -154,6 +155,7 @@ impl Timeline {
             if owner != UNTAGGED {
                 let usage = self.usage.entry(owner).or_default();
                 usage.last_end = usage.last_end.max(item.ran.end);
+                usage.is_sampled |= item.is_sampled;
                 if usage.log.len() < MAX_LOGGED_PER_WORK && self.logged < MAX_LOGGED {
                     usage.log.push(*item);
                     self.logged += 1;

@@ -38,6 +38,8 @@ pub struct Usage {
     pub unlogged: u64,
     /// When its last kernel or copy ended.
     pub last_end: Nanos,
+    /// Whether the times of any of them are forecasts.
+    pub is_sampled: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,6 +94,7 @@ impl Usage {
         self.only_copying_ns += other.only_copying_ns;
         self.only_waiting_ns += other.only_waiting_ns;
         self.last_end = self.last_end.max(other.last_end);
+        self.is_sampled |= other.is_sampled;
     }
 }
 

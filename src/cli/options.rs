@@ -169,7 +169,7 @@ pub struct SocketOptions {
 #[derive(Args)]
 pub struct ProbeOptions {
     /// How GPU time is measured
-    #[arg(long, env = "GPUSPAN_TIMING", value_name = "METHOD", default_value = "kernels")]
+    #[arg(long, env = "GPUSPAN_TIMING", value_name = "METHOD", default_value = "auto")]
     pub timing: Timing,
     /// Give a Python function its own span. Repeat it, or separate several with commas
     #[arg(

@@ -145,7 +145,7 @@ pub fn is_set(job: &StoredJob, key: &str) -> bool {
 }
 
 pub fn has_kernel_records(job: &StoredJob) -> bool {
-    matches!(job.text(attr::GPU_TIME_METHOD), Some("kernels" | "batch_share"))
+    matches!(job.text(attr::GPU_TIME_METHOD), Some("kernels" | "batch_share" | "sampled"))
 }
 
 pub fn function_name(job: &StoredJob) -> &str {

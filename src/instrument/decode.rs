@@ -80,6 +80,7 @@ fn name(text: String) -> String {
 
 /// The event and when it happened, which is never later than `now`.
 pub fn event(message: Message, now: Nanos, salt: &Salt) -> Option<(Nanos, ProbeEvent)> {
+    let is_sampled = matches!(message, Message::Sampled { .. });
     let event = match message {
         Message::Hello { .. } | Message::Notice(_) => return None,
         Message::Hook(json) => {
@@ -109,7 +110,7 @@ pub fn event(message: Message, now: Nanos, salt: &Salt) -> Option<(Nanos, ProbeE
             return Some((at.min(now), ProbeEvent::Shortage(shortage)));
         }
         Message::Recovered { tag } => ProbeEvent::Recovered { tag },
-        Message::Activity { device, kernels, copies } => {
+        Message::Activity { device, kernels, copies } | Message::Sampled { device, kernels, copies } => {
             let convert = |operations: Vec<wire::Operation>| {
                 let each =
                     operations.into_iter().map(|wire::Operation { tag, detail, launched, start, end }| {
@@ -122,6 +123,7 @@ pub fn event(message: Message, now: Nanos, salt: &Salt) -> Option<(Nanos, ProbeE
                 device: name(device),
                 kernels: convert(kernels),
                 copies: convert(copies),
+                is_sampled,
             })
         }
     };

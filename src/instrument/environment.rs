@@ -14,7 +14,9 @@ pub const INJECTION: &str = "CUDA_INJECTION64_PATH";
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Timing {
-    /// Record every kernel with CUPTI
+    /// Record every kernel, but only count those of known length while they come too fast
+    Auto,
+    /// Record every kernel with CUPTI, whatever that costs
     Kernels,
     /// Put a pair of CUDA events around each call: cheaper, and an upper bound
     Events,
@@ -80,7 +82,8 @@ impl Instrumentation<'_> {
             .iter()
             .map(|Stage { name, module, attribute }| format!("{name} {module} {attribute}\n"));
         command.env("_GPUSPAN_STAGES", stages.collect::<String>());
-        if self.timing != Timing::Kernels {
+        command.env("_GPUSPAN_SAMPLE", if self.timing == Timing::Auto { "1" } else { "" });
+        if matches!(self.timing, Timing::Events | Timing::Off) {
             return;
         }
         match std::env::var_os(INJECTION).filter(|theirs| !theirs.is_empty() && *theirs != *self.assets.probe)

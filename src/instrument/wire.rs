@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 /// Raised with each new [`Message`]. An app may outlive an upgrade of its sidecar, so variants are
 /// only ever added, at the end.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 pub const MAX_FRAME_BYTES: usize = 1 << 20;
 /// The variable that tells the probe where the sidecar listens.
 pub const SOCKET_VARIABLE: &str = "_GPUSPAN_SOCKET";
@@ -66,6 +66,12 @@ pub enum Message {
     /// The driver granted what it had just refused.
     Recovered {
         tag: u64,
+    },
+    /// As `Activity`, for launches that were only counted: when they ran is a forecast.
+    Sampled {
+        device: String,
+        kernels: Vec<Operation>,
+        copies: Vec<Operation>,
     },
 }
 

@@ -96,7 +96,7 @@ pub enum ProbeEvent {
 pub enum Tracing {
     Off,
     On,
-    /// The app's own profiler has CUPTI for now.
+    /// The app's own profiler has CUPTI, or what was sampled has proved wrong.
     Paused,
 }
 
@@ -187,6 +187,9 @@ pub struct Activity {
     pub kernels: Vec<Operation>,
     /// `detail` is the number of bytes.
     pub copies: Vec<Operation>,
+    /// They were only counted, and when they ran is a forecast.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_sampled: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

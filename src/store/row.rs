@@ -74,7 +74,7 @@ fn json(value: &impl serde::Serialize, usual_bytes: usize) -> serde_json::Result
 
 /// Its GPU time, if that is an estimate or an upper bound.
 fn rough_gpu_ms(attributes: &Attributes) -> Option<f64> {
-    let is_rough = matches!(attributes.text(attr::GPU_TIME_METHOD), Some("estimate" | "events"));
+    let is_rough = matches!(attributes.text(attr::GPU_TIME_METHOD), Some("estimate" | "events" | "sampled"));
     attributes.number(attr::GPU_TIME_MS).filter(|_| is_rough)
 }
 

@@ -41,6 +41,13 @@ def steps(count, ms):
 
 
 @served
+def plain_then_copy(count, ms):
+    kernels.spin(count, ms)
+    kernels.copy_to_device(1 << 20)
+    kernels.spin(2, 10)
+
+
+@served
 def graph(count, ms):
     kernels.spin_in_graph(count // 2, ms, replays=2, while_capturing=lambda: time.sleep(0.2))
 

@@ -17,9 +17,9 @@ struct context { int device, retained; uint64_t free_at; };
 struct graph { int size; struct operation nodes[GRAPH_NODES]; };
 struct stream { struct graph *capture; };
 
-void (*double_on_call)(uint32_t, uint32_t);
 void (*double_on_operation)(const struct operation *, uint32_t);
-void (*double_on_memory)(uint32_t, const void *, const int *, void *);
+void (*double_on_call)(uint32_t, const void *, const int *, void *, uint32_t);
+int double_has_graphs;
 
 static struct context contexts[DEVICES] = {{.device = 0}, {.device = 1}};
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -33,9 +33,18 @@ uint64_t double_now(void) {
     return now.tv_sec * 1000000000ull + now.tv_nsec;
 }
 
-static uint32_t call(uint32_t callback_id) {
+static void enter(uint32_t callback_id, const void *arguments, uint32_t correlation) {
+    if (double_on_call) double_on_call(callback_id, arguments, NULL, current, correlation);
+}
+
+static int leave(uint32_t callback_id, const void *arguments, int status) {
+    if (double_on_call) double_on_call(callback_id, arguments, &status, current, 0);
+    return status;
+}
+
+static uint32_t begin_launch(uint32_t callback_id, const void *arguments) {
     uint32_t correlation = ++correlations;
-    if (double_on_call) double_on_call(callback_id, correlation);
+    enter(callback_id, arguments, correlation);
     return correlation;
 }
 
@@ -81,12 +90,16 @@ int cuDevicePrimaryCtxRetain(struct context **context, int device) {
 }
 int cuDevicePrimaryCtxRelease_v2(int device) { __sync_fetch_and_sub(&contexts[device].retained, 1); return OK; }
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { *active = contexts[device].retained > 0; return OK; }
-int cuCtxGetCurrent(struct context **context) { *context = current; return initialized ? OK : NOT_INITIALIZED; }
+int cuCtxGetCurrent(struct context **context) {
+    enter(304, &context, 0);
+    *context = current;
+    return leave(304, &context, initialized ? OK : NOT_INITIALIZED);
+}
 int cuCtxSetCurrent(struct context *context) { current = context; return OK; }
 int cuCtxPushCurrent_v2(struct context *context) { pushed = current; current = context; return OK; }
 int cuCtxPopCurrent_v2(struct context **context) { *context = current; current = pushed; return OK; }
 int cuCtxGetId(struct context *context, uint64_t *id) { *id = context->device + 1; return OK; }
-int cuCtxSynchronize(void) { return sleep_until(current->free_at); }
+int cuCtxSynchronize(void) { enter(17, NULL, 0); return leave(17, NULL, sleep_until(current->free_at)); }
 int cuThreadExchangeStreamCaptureMode(int *mode) { return OK; }
 
 int cuModuleLoadData(void **module, const void *image) { *module = &lock; return OK; }
@@ -95,29 +108,35 @@ int cuModuleGetFunction(char **function, void *module, const char *name) { *func
 
 int cuStreamCreate(struct stream **stream, unsigned flags) { *stream = calloc(1, sizeof **stream); return OK; }
 int cuStreamDestroy_v2(struct stream *stream) { free(stream); return OK; }
-int cuStreamSynchronize(struct stream *stream) { return cuCtxSynchronize(); }
+int cuStreamSynchronize(struct stream *stream) { enter(126, &stream, 0); return leave(126, &stream, sleep_until(current->free_at)); }
 int cuStreamIsCapturing(struct stream *stream, int *status) { *status = stream && stream->capture; return OK; }
-int cuStreamBeginCapture_v2(struct stream *stream, int mode) { stream->capture = calloc(1, sizeof(struct graph)); return OK; }
+int cuStreamBeginCapture_v2(struct stream *stream, int mode) {
+    enter(539, &stream, 0);
+    stream->capture = calloc(1, sizeof(struct graph));
+    double_has_graphs = 1;
+    return leave(539, &stream, OK);
+}
 int cuStreamEndCapture(struct stream *stream, struct graph **graph) { *graph = stream->capture; stream->capture = NULL; return OK; }
 int cuGraphInstantiateWithFlags(struct graph **executable, struct graph *graph, uint64_t flags) { *executable = graph; return OK; }
 
 int cuLaunchKernel(const char *name, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
                    unsigned shared, struct stream *stream, void **arguments, void **extra) {
     if (!current) return NO_CONTEXT;
-    uint32_t correlation = call(307);
+    struct { const char *function; unsigned dimensions[7]; } launch = {name, {gx, gy, gz, bx, by, bz, shared}};
+    uint32_t correlation = begin_launch(307, &launch);
     struct operation kernel = {.name = name, .end = strcmp(name, "canary") ? *(uint64_t *)arguments[0] : 1000};
     if (stream && stream->capture) stream->capture->nodes[stream->capture->size++] = kernel;
     else run(kernel, correlation);
-    return OK;
+    return leave(307, &launch, OK);
 }
 
 int cuGraphDestroy(struct graph *graph) { return OK; }
 int cuGraphExecDestroy(struct graph *graph) { return OK; }
 
 int cuGraphLaunch(struct graph *graph, struct stream *stream) {
-    uint32_t correlation = call(514);
+    uint32_t correlation = begin_launch(514, &graph);
     for (int node = 0; node < graph->size; node++) run(graph->nodes[node], correlation);
-    return OK;
+    return leave(514, &graph, OK);
 }
 
 /* One memory for both devices. The processes that the double of NVML lists as "held1" take their part. */
@@ -140,7 +159,7 @@ int cuMemAlloc_v2(uint64_t *address, size_t bytes) {
     const void *arguments[] = {address, (void *)bytes};
     size_t available, total;
     int status = OUT_OF_MEMORY;
-    if (double_on_memory) double_on_memory(243, arguments, NULL, current);
+    enter(243, arguments, 0);
     pthread_mutex_lock(&lock);
     cuMemGetInfo_v2(&available, &total);
     for (int place = 0; place < BLOCKS && status && bytes <= available; place++) {
@@ -152,13 +171,11 @@ int cuMemAlloc_v2(uint64_t *address, size_t bytes) {
         status = OK;
     }
     pthread_mutex_unlock(&lock);
-    if (double_on_memory) double_on_memory(243, arguments, &status, current);
-    return status;
+    return leave(243, arguments, status);
 }
 
 int cuMemFree_v2(uint64_t address) {
-    int status = OK;
-    if (double_on_memory) double_on_memory(245, &address, NULL, current);
+    enter(245, &address, 0);
     pthread_mutex_lock(&lock);
     for (int place = 0; place < BLOCKS; place++) {
         if (blocks[place].address != address) continue;
@@ -166,8 +183,7 @@ int cuMemFree_v2(uint64_t address) {
         blocks[place].address = blocks[place].bytes = 0;
     }
     pthread_mutex_unlock(&lock);
-    if (double_on_memory) double_on_memory(245, &address, &status, current);
-    return status;
+    return leave(245, &address, OK);
 }
 
 /* PyTorch wants to find these before it will describe a failure. */
@@ -177,8 +193,9 @@ UNSUPPORTED(cuMemMap) UNSUPPORTED(cuMemUnmap) UNSUPPORTED(cuMemSetAccess) UNSUPP
 UNSUPPORTED(cuMemExportToShareableHandle) UNSUPPORTED(cuMemImportFromShareableHandle) UNSUPPORTED(cuGetErrorString)
 
 int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t bytes) {
-    run((struct operation){.bytes = bytes, .end = 1000 + bytes / 10}, call(276));
-    return cuCtxSynchronize();
+    const void *arguments[] = {(void *)to, from, (void *)bytes};
+    run((struct operation){.bytes = bytes, .end = 1000 + bytes / 10}, begin_launch(276, arguments));
+    return leave(276, arguments, sleep_until(current->free_at));
 }
 
 int cuEventCreate(uint64_t **event, unsigned flags) { *event = calloc(1, sizeof **event); return current ? OK : NO_CONTEXT; }

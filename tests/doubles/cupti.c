@@ -16,6 +16,7 @@ static void (*subscriber)(void *, uint32_t, uint32_t, const void *);
 static void (*request)(uint8_t **, size_t *, size_t *);
 static void (*complete)(void *, uint32_t, uint8_t *, size_t, size_t);
 static char callback_on[IDS], kind_on[IDS];
+static __thread int is_leaving_a_call;
 
 /* Records grew from CUDA 12 to 13, so a reader must not step over them by itself. */
 static size_t size_of(uint32_t kind) { return kind == KERNEL ? (VERSION < 130000 ? 208 : 216) : kind == MEMCPY ? 96 : 40; }
@@ -40,28 +41,23 @@ static void add(const uint8_t *record, uint64_t complete_at) {
     pthread_mutex_unlock(&lock);
 }
 
-static void on_call(uint32_t id, uint32_t correlation) {
+static void on_call(uint32_t id, const void *arguments, const int *status, void *context, uint32_t correlation) {
     _Alignas(8) uint8_t data[72] = {0}, record[40] = {0};
+    void (*callback)(void *, uint32_t, uint32_t, const void *) = subscriber;
+    PUT(data, 0, uint32_t, status != NULL);
+    PUT(data, 16, const void *, arguments);
+    PUT(data, 24, const int *, status);
+    PUT(data, 40, void *, context);
     PUT(data, 64, uint32_t, correlation);
-    for (uint32_t site = 0; site < 2 && subscriber && callback_on[id]; site++) {
-        PUT(data, 0, uint32_t, site);
-        subscriber(NULL, 1, id, data);
-    }
-    if (!kind_on[DRIVER]) return;
+    is_leaving_a_call = status != NULL;
+    if (callback && callback_on[id]) callback(NULL, 1, id, data);
+    is_leaving_a_call = 0;
+    if (!kind_on[DRIVER] || !correlation || status) return;
     PUT(record, 0, uint32_t, DRIVER);
     PUT(record, 8, uint64_t, double_now());
     PUT(record, 28, uint32_t, (uint32_t)pthread_self());
     PUT(record, 32, uint32_t, correlation);
     add(record, 0);
-}
-
-static void on_memory(uint32_t id, const void *arguments, const int *status, void *context) {
-    _Alignas(8) uint8_t data[72] = {0};
-    PUT(data, 0, uint32_t, status != NULL);
-    PUT(data, 16, const void *, arguments);
-    PUT(data, 24, const int *, status);
-    PUT(data, 40, void *, context);
-    if (subscriber && callback_on[id]) subscriber(NULL, 1, id, data);
 }
 
 static void on_operation(const struct operation *operation, uint32_t correlation) {
@@ -80,7 +76,6 @@ static void on_operation(const struct operation *operation, uint32_t correlation
 
 __attribute__((constructor)) static void attach(void) {
     double_on_call = on_call;
-    double_on_memory = on_memory;
     double_on_operation = on_operation;
 }
 
@@ -113,6 +108,13 @@ int cuptiSubscribe(void **handle, void *callback, void *data) {
     return OK;
 }
 int cuptiUnsubscribe(void *handle) { subscriber = NULL; memset(callback_on, 0, IDS); return OK; }
+/* The real one crashes under a graph, and is safe only on the way out of a CUDA call. */
+int cuptiFinalize(void) {
+    if (double_has_graphs || !is_leaving_a_call || VERSION < 24) abort();
+    memset(kind_on, 0, IDS);
+    request = NULL;
+    return cuptiUnsubscribe(NULL);
+}
 int cuptiEnableCallback(uint32_t on, void *handle, uint32_t domain, uint32_t id) { callback_on[id] = on && domain == 1; return OK; }
 int cuptiActivityRegisterCallbacks(void *requested, void *completed) { request = requested; complete = completed; return OK; }
 int cuptiActivityEnable(uint32_t kind) { kind_on[kind] = 1; return OK; }

@@ -9,8 +9,8 @@ struct operation {
     uint32_t device;
 };
 
-extern void (*double_on_call)(uint32_t callback_id, uint32_t correlation);
 extern void (*double_on_operation)(const struct operation *, uint32_t correlation);
-/* `status` is NULL on entry. A context starts with its device's number. */
-extern void (*double_on_memory)(uint32_t callback_id, const void *arguments, const int *status, void *context);
+/* `status` is NULL on entry. Only launches have a correlation id. A context starts with its device's number. */
+extern void (*double_on_call)(uint32_t callback_id, const void *arguments, const int *status, void *context, uint32_t correlation);
+extern int double_has_graphs;
 uint64_t double_now(void);

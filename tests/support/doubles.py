@@ -4,7 +4,7 @@ import subprocess
 
 from . import TESTS
 
-CUPTI_VERSIONS = {"12": 26, "13": 130_001, "14": 140_000}
+CUPTI_VERSIONS = {"12.4": 22, "12": 26, "13": 130_001, "14": 140_000}
 IDLE = {"utilization": 0, "memory": 1 << 30, "power": 70_000, "temperature": 40, "clock": 1900, "throttle": 1}
 
 

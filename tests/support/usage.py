@@ -6,7 +6,8 @@ from pathlib import Path
 
 
 def _status_mib(process, field):
-    status = Path(f"/proc/{process.popen.pid}/status").read_text()
+    """`process` may be a pid."""
+    status = Path(f"/proc/{process if isinstance(process, int) else process.popen.pid}/status").read_text()
     return int(re.search(rf"{field}:\s+(\d+)", status)[1]) / 1024
 
 

@@ -43,7 +43,11 @@ pub fn add(view: &View<'_>, usage: &Usage, estimate_ns: Option<f64>, sources: &S
     let by_kernels = has_kernel_records(job, usage);
     span.attributes.set_known(attr::PROBE_PAUSED, job.gpu.coverage.paused.then_some(true));
     let timed = if by_kernels {
-        let method = if batch_size > 1.0 || shared_ns > 0.0 { "batch_share" } else { "kernels" };
+        let method = match (usage.is_sampled, batch_size > 1.0 || shared_ns > 0.0) {
+            (true, _) => "sampled",
+            (false, true) => "batch_share",
+            (false, false) => "kernels",
+        };
         Some((usage.busy_ns() as f64 / batch_size + shared_ns, method))
     } else {
         let by_events = events_ns(view).map(|nanos| (nanos / batch_size, "events"));

@@ -74,8 +74,12 @@ fn attribute(works: &[Work], kernels: &[Kernel], rng: &mut StdRng) -> Harness {
         let ran = Window::new(kernel.ran.start * MILLISECOND, kernel.ran.end * MILLISECOND);
         let operation =
             Operation { tag: kernel.tag, detail: 0, launched: kernel.launched * MILLISECOND, ran };
-        let activity =
-            Activity { device: kernel.device.to_string(), kernels: vec![operation], copies: Vec::new() };
+        let activity = Activity {
+            device: kernel.device.to_string(),
+            kernels: vec![operation],
+            copies: Vec::new(),
+            is_sampled: false,
+        };
         events.push((*arrival, ProbeEvent::Activity(activity)));
     }
     for at in (0..2 * END).step_by(30) {

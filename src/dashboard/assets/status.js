@@ -97,7 +97,7 @@ function notices() {
     const isPaused = live.probes.some((probe) => probe.tracing === "paused");
     const remedy = isPaused
       ? "The app's own profiler has CUPTI. Recording goes on when it stops."
-      : "They are recorded once the app uses CUDA, with `--timing kernels` and CUPTI. `gpuspan doctor` checks that.";
+      : "They are recorded once the app uses CUDA, with CUPTI and `--timing auto` or `kernels`. `gpuspan doctor` checks that.";
     found.push(["No kernels.", remedy]);
   }
   const lost = Object.entries(live.losses).filter(([, number]) => number > 0);

@@ -63,6 +63,13 @@ impl Trace {
                 counted(untraced, "request")
             ));
         }
+        let sampled = self.jobs.iter().filter(|(job, _)| job.text(attr::GPU_TIME_METHOD) == Some("sampled"));
+        if let sampled @ 1.. = sampled.count() {
+            notes.push(format!(
+                "the kernels' times are forecasts for {}. `gpuspan run --timing kernels` records them all",
+                counted(sampled, "request")
+            ));
+        }
         notes
     }
 

@@ -147,7 +147,7 @@ fn caveats(a: &Tally, b: &Tally) -> Vec<String> {
             });
         notes.push(format!(
             "GPU time was measured by {a} in A, and by {b} in B. Only like is compared with like; batch_share \
-             counts as kernels."
+             and sampled count as kernels."
         ));
     }
     if a.inflated + b.inflated > 0 {

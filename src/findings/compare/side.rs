@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
+use crate::findings::jobs::has_kernel_records;
 use crate::findings::jobs::{is_phase, is_set, is_sound, is_stage, step_ms};
 use crate::model::{StoredJob, StoredSpan, attr};
 
@@ -81,8 +82,9 @@ impl Tally {
         self.audio_seconds.extend(job.number(attr::AUDIO_SECONDS));
         self.time_methods.extend(job.text(attr::GPU_TIME_METHOD).map(str::to_owned));
         // Both come from kernel records, and a batch of one is `kernels`: apart, each would be a biased half.
-        let time_method =
-            job.text(attr::GPU_TIME_METHOD).map(|method| method.replace("batch_share", "kernels"));
+        let time_method = job
+            .text(attr::GPU_TIME_METHOD)
+            .map(|method| if has_kernel_records(job) { "kernels" } else { method }.to_owned());
         let memory_method = job.text(attr::MEMORY_METHOD).map(str::to_owned);
         let mut own = BTreeMap::from([((Step::Request, Figure::LatencyMs, None), job.duration_ms)]);
         let figures = [

@@ -73,6 +73,7 @@ fn methods_are_kept_apart_and_named() {
     };
     assert_eq!(gpu_rows("events"), [Verdict::OnlyB, Verdict::OnlyA]);
     assert_eq!(gpu_rows("batch_share"), [Verdict::Lower]);
+    assert_eq!(gpu_rows("sampled"), [Verdict::Lower]);
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::cell::Cell;
 
 use crate::cupti::{CallbackData, Cupti};
 use crate::ledger::Block;
+use crate::sampling::shapes;
 use crate::session::Session;
 use crate::wire::Message;
 use crate::{os, torch};
@@ -87,6 +88,10 @@ fn granted(session: &Session, key: Option<u64>, block: Block) {
     // A pool that is refused empties its cache and asks again, or asks for a little less.
     if (1..=block.bytes.saturating_mul(2)).contains(&REFUSED.replace(0)) {
         session.send(Message::Recovered { tag: block.owner });
+    }
+    // The growth of PyTorch's pool says nothing of the next launch.
+    if !torch::is_loaded() {
+        shapes::note_allocation(block.bytes);
     }
     if key.is_some_and(|key| !os::lock(&session.ledger).driver_gave(key, block)) {
         session.count_lost(1);

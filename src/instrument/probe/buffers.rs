@@ -27,6 +27,13 @@ pub enum Record {
     Called { correlation: u32, thread: u32, start: u64 },
 }
 
+impl Record {
+    pub fn correlation(&self) -> u32 {
+        let (Self::Ran(Ran { correlation, .. }) | Self::Called { correlation, .. }) = self;
+        *correlation
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Ran {
     pub correlation: u32,
@@ -64,6 +71,10 @@ impl Buffers {
     pub fn take(&self) -> (Vec<Record>, Option<u64>) {
         let mut state = os::lock(&self.state);
         (std::mem::take(&mut state.records), state.lent.values().copied().min())
+    }
+
+    pub fn are_lent(&self) -> bool {
+        !os::lock(&self.state).lent.is_empty()
     }
 
     /// Stops waiting for buffers that another client of CUPTI will be handed.

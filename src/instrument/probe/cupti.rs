@@ -107,6 +107,7 @@ pub struct Cupti {
     pub dropped_records: unsafe extern "C" fn(*mut c_void, u32, *mut usize) -> Status,
     pub timestamp: unsafe extern "C" fn(*mut u64) -> Status,
     pub register_clock: unsafe extern "C" fn(extern "C" fn() -> u64) -> Status,
+    pub finalize: unsafe extern "C" fn() -> Status,
     device_id: unsafe extern "C" fn(*mut c_void, *mut u32) -> Status,
     /// For the driver and for the runtime. CUPTI 12.4 does not have them.
     pub enable_api: Option<[EnableApi; 2]>,
@@ -143,6 +144,7 @@ impl Cupti {
                 dropped_records: symbol(library, c"cuptiActivityGetNumDroppedRecords")?,
                 timestamp: symbol(library, c"cuptiGetTimestamp")?,
                 register_clock: symbol(library, c"cuptiActivityRegisterTimestampCallback")?,
+                finalize: symbol(library, c"cuptiFinalize")?,
                 device_id: symbol(library, c"cuptiGetDeviceId")?,
                 enable_api: driver.zip(runtime).map(Into::into),
             })
@@ -162,6 +164,11 @@ impl Cupti {
     /// major version might have other layouts, and reading them could crash the app.
     pub fn is_supported(&self) -> bool {
         matches!(self.version, 18..100 | 130_000..140_000)
+    }
+
+    /// Before CUDA 12.6, apps crashed when CUPTI started again.
+    pub fn survives_finalizing(&self) -> bool {
+        self.version >= 24
     }
 }
 

@@ -1,11 +1,12 @@
 //! Joins each record of a kernel or copy to the launch that caused it.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 use crate::buffers::Ran;
+use crate::sampling::shapes::Shape;
 use crate::wire::Operation;
 
-/// Each generation holds this many launches at most: about 12 MiB.
+/// Each generation holds this many launches at most: about 30 MiB.
 const GENERATION_SIZE: usize = 400_000;
 /// How far the watermark moves on before a generation is retired.
 const GENERATION_NS: u64 = 2_000_000_000;
@@ -17,30 +18,67 @@ const MAX_BINDS_PER_THREAD: usize = 65_536;
 /// What the app's threads tell the worker.
 #[derive(Clone, Copy)]
 pub enum Note {
-    Launched { correlation: u32, tag: u64, at: u64 },
-    Bound { thread: [u32; 2], tag: u64, at: u64 },
+    Launched(Launch),
+    Bound {
+        thread: [u32; 2],
+        tag: u64,
+        at: u64,
+    },
+    Ended {
+        owner: u64,
+        at: u64,
+    },
+    /// A thread waited for the device while launches were only counted. `nanos` of that are the device's doing.
+    Waited {
+        since: u64,
+        at: u64,
+        nanos: u64,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub struct Launch {
+    pub correlation: u32,
+    pub tag: u64,
+    pub at: u64,
+    pub shape: Option<Shape>,
+    pub is_traced: bool,
+}
+
+impl Note {
+    pub fn traced(correlation: u32, tag: u64, at: u64) -> Self {
+        Self::Launched(Launch { correlation, tag, at, shape: None, is_traced: true })
+    }
+
+    pub fn at(&self) -> u64 {
+        let (Self::Launched(Launch { at, .. })
+        | Self::Bound { at, .. }
+        | Self::Ended { at, .. }
+        | Self::Waited { at, .. }) = self;
+        *at
+    }
 }
 
 /// All kernels of a graph share one launch, so a launch is kept until its generation retires.
 #[derive(Default)]
 pub struct Launches {
-    /// Tag and time, by correlation id.
-    young: HashMap<u32, (u64, u64)>,
-    old: HashMap<u32, (u64, u64)>,
+    /// By correlation id.
+    young: FxHashMap<u32, Launch>,
+    old: FxHashMap<u32, Launch>,
     young_since: u64,
     /// Times and tags, by thread: API records name a thread, not a tag.
-    binds: HashMap<u32, Vec<(u64, u64)>>,
+    binds: FxHashMap<u32, Vec<(u64, u64)>>,
     orphans: Vec<Ran>,
 }
 
 impl Launches {
     pub fn note(&mut self, note: Note) {
         match note {
-            Note::Launched { correlation, tag, at } => {
+            Note::Launched(launch) => {
                 if self.young.len() == GENERATION_SIZE {
-                    self.retire(at);
+                    self.retire(launch.at);
                 }
-                self.young.insert(correlation, (tag, at));
+                self.young.insert(launch.correlation, launch);
             }
             Note::Bound { thread, tag, at } => {
                 for id in thread {
@@ -51,6 +89,7 @@ impl Launches {
                     binds.push((at, tag));
                 }
             }
+            Note::Ended { .. } | Note::Waited { .. } => {}
         }
     }
 
@@ -62,7 +101,12 @@ impl Launches {
 
     /// Emits the records that can be joined or have waited long enough, given that CUPTI has
     /// `delivered` all before that time. Returns the watermark, which the rest hold back.
-    pub fn join(&mut self, records: Vec<Ran>, delivered: u64, mut emit: impl FnMut(&Ran, Operation)) -> u64 {
+    pub fn join(
+        &mut self,
+        records: Vec<Ran>,
+        delivered: u64,
+        mut emit: impl FnMut(&Ran, Option<Shape>, Operation),
+    ) -> u64 {
         for ran in std::mem::take(&mut self.orphans).into_iter().chain(records) {
             let launch = self.young.get(&ran.correlation).or_else(|| self.old.get(&ran.correlation));
             if launch.is_none()
@@ -72,8 +116,13 @@ impl Launches {
                 self.orphans.push(ran);
                 continue;
             }
-            let (tag, launched) = launch.copied().unwrap_or((0, ran.start));
-            emit(&ran, Operation { tag, detail: ran.detail, launched, start: ran.start, end: ran.end });
+            let (tag, launched) = launch.map_or((0, ran.start), |launch| (launch.tag, launch.at));
+            let shape = launch.and_then(|launch| launch.shape);
+            emit(
+                &ran,
+                shape,
+                Operation { tag, detail: ran.detail, launched, start: ran.start, end: ran.end },
+            );
         }
         let watermark = self.orphans.iter().map(|ran| ran.start).fold(delivered, u64::min);
         if watermark > self.young_since.saturating_add(GENERATION_NS) {
@@ -82,7 +131,7 @@ impl Launches {
                 binds.drain(..binds.partition_point(|(since, _)| *since < before).saturating_sub(1));
                 !matches!(binds[..], [(since, 0)] if since < before)
             });
-            let newest = self.young.values().map(|(_, at)| *at).max();
+            let newest = self.young.values().map(|launch| launch.at).max();
             self.retire(newest.map_or(watermark, |newest| newest.max(watermark)));
         }
         watermark
@@ -104,14 +153,14 @@ mod tests {
 
     fn join(launches: &mut Launches, records: Vec<Ran>, delivered: u64) -> (Vec<u64>, u64) {
         let mut tags = Vec::new();
-        let watermark = launches.join(records, delivered, |_, operation| tags.push(operation.tag));
+        let watermark = launches.join(records, delivered, |_, _, operation| tags.push(operation.tag));
         (tags, watermark)
     }
 
     #[test]
     fn a_graph_launch_tags_all_its_kernels_and_is_forgotten_later() {
         let mut launches = Launches::default();
-        launches.note(Note::Launched { correlation: 5, tag: 7, at: 100 });
+        launches.note(Note::traced(5, 7, 100));
         assert_eq!(join(&mut launches, vec![ran(5, 200)], 99).0, [7]);
         assert_eq!(join(&mut launches, vec![ran(5, 300), ran(5, 400)], 2 * GENERATION_NS).0, [7, 7]);
         join(&mut launches, Vec::new(), 4 * GENERATION_NS);
@@ -122,7 +171,7 @@ mod tests {
     fn a_record_waits_for_its_launch_and_holds_the_watermark() {
         let mut launches = Launches::default();
         assert_eq!(join(&mut launches, vec![ran(1, 200), ran(2, 300)], 1000), (vec![], 200));
-        launches.note(Note::Launched { correlation: 1, tag: 7, at: 100 });
+        launches.note(Note::traced(1, 7, 100));
         assert_eq!(join(&mut launches, Vec::new(), 2000), (vec![7], 300));
         assert_eq!(join(&mut launches, Vec::new(), 2 * PATIENCE_NS), (vec![0], 2 * PATIENCE_NS));
     }

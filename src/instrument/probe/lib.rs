@@ -13,6 +13,7 @@ mod launches;
 mod ledger;
 mod link;
 mod os;
+mod sampling;
 mod session;
 mod shortages;
 mod timers;
@@ -49,17 +50,17 @@ pub extern "C" fn gpuspan_bind(tag: u64) {
     with_session(|session| session.bind(tag));
 }
 
-/// Passes a message from the hook to the sidecar. One that ends a work outlasts a full queue.
+/// Passes a message from the hook to the sidecar. `ended` is the tag of the work that it ends, or 0.
 ///
 /// # Safety
 /// `json` must be a NUL-terminated string.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn gpuspan_send(json: *const c_char, ends_work: bool) {
+pub unsafe extern "C" fn gpuspan_send(json: *const c_char, ended: u64) {
     // SAFETY: the caller vouches for the string.
     let json = unsafe { CStr::from_ptr(json) };
     with_session(|session| {
         let message = wire::Message::Hook(json.to_string_lossy().into_owned());
-        if ends_work { session.send_ending(message) } else { session.send(message) }
+        if ended == 0 { session.send(message) } else { session.end_work(ended, message) }
     });
 }
 

@@ -85,6 +85,12 @@ impl Link {
         self.write(message)
     }
 
+    /// Says that what was sent of a past stretch does not hold.
+    pub fn interrupt_tracing(&mut self, since: u64, until: u64) {
+        self.write(&Message::Tracing { at: since, state: Tracing::Paused });
+        self.write(&Message::Tracing { at: until, state: self.tracing });
+    }
+
     fn write(&mut self, message: &Message) -> bool {
         let Some(stream) = &mut self.stream else { return false };
         let Ok(mut frame) = postcard::to_extend(message, vec![0; 4]) else { return false };

@@ -9,12 +9,13 @@ use std::time::Duration;
 
 use crate::buffers::Buffers;
 use crate::cupti::Cupti;
-use crate::launches::Note;
+use crate::launches::{Launch, Note};
 use crate::ledger::Ledger;
 use crate::link::{self, Link};
+use crate::sampling::{Sampling, shapes};
 use crate::shortages::{self, Place};
 use crate::timers::Timers;
-use crate::tracer::Tracer;
+use crate::tracer::{self, Tracer};
 use crate::wire::{self, Memory, Message, Room, Tracing};
 use crate::worker::{Command, Worker};
 use crate::{contained, os};
@@ -39,6 +40,7 @@ pub struct Session {
     pub control: Mutex<Control>,
     pub buffers: Buffers,
     pub timers: Timers,
+    pub sampling: Sampling,
     pub ledger: Mutex<Ledger>,
     pub lost: AtomicU64,
     /// Those that the queue had no room for.
@@ -60,6 +62,11 @@ pub struct Control {
     profiler_ran: bool,
 }
 
+/// A tag without its stage.
+pub const fn owner_of(tag: u64) -> u64 {
+    tag & !0xff
+}
+
 impl Session {
     pub fn get() -> Option<&'static Self> {
         // SAFETY: the pointer is null or to a leaked session.
@@ -79,6 +86,7 @@ impl Session {
             control: Mutex::default(),
             buffers: Buffers::default(),
             timers: Timers::default(),
+            sampling: Sampling::new(std::env::var_os("_GPUSPAN_SAMPLE").is_some_and(|set| !set.is_empty())),
             ledger: Mutex::default(),
             lost: AtomicU64::new(0),
             late_endings: Mutex::default(),
@@ -114,7 +122,13 @@ impl Session {
     }
 
     pub fn bind(&self, tag: u64) {
-        TAG.set(tag);
+        let (from, to) = (owner_of(TAG.replace(tag)), owner_of(tag));
+        if from != to && self.sampling.is_allowed() {
+            shapes::forget_trail();
+            if !self.sampling.gate.pass(from, to) {
+                self.count_lost(1);
+            }
+        }
         self.note(Note::Bound { thread: os::thread_ids(), tag, at: os::now() });
     }
 
@@ -124,11 +138,15 @@ impl Session {
 
     /// This thread's tag without its stage.
     pub fn owner(&self) -> u64 {
-        self.tag() & !0xff
+        owner_of(self.tag())
     }
 
-    pub fn launched(&self, correlation: u32) {
-        self.note(Note::Launched { correlation, tag: self.tag(), at: os::now() });
+    pub fn launched(&self, correlation: u32, shape: Option<shapes::Shape>) {
+        if self.sampling.is_counting() && !self.sampling.can_forecast(shape) {
+            self.resume_tracing();
+        }
+        let is_traced = self.sampling.is_tracing();
+        self.note(Note::Launched(Launch { correlation, tag: self.tag(), at: os::now(), shape, is_traced }));
     }
 
     pub fn report_shortage(&'static self, device: u32, requested: u64, room: Option<Room>, memory: Memory) {
@@ -143,7 +161,7 @@ impl Session {
         }
     }
 
-    fn note(&self, note: Note) {
+    pub fn note(&self, note: Note) {
         if self.notes.try_send(note).is_err() {
             self.count_lost(1);
         }
@@ -153,8 +171,10 @@ impl Session {
         self.command(Command::Send(message));
     }
 
-    /// The sidecar would go on waiting for a work whose end was dropped.
-    pub fn send_ending(&self, message: Message) {
+    /// The message outlasts a full queue, or the sidecar would go on waiting for the work.
+    pub fn end_work(&self, owner: u64, message: Message) {
+        self.sampling.gate.work_ended(owner);
+        self.note(Note::Ended { owner, at: os::now() });
         if let Err(TrySendError::Full(command)) = self.commands.try_send(Command::Send(message)) {
             let mut late = os::lock(&self.late_endings);
             if late.len() < MAX_LATE_ENDINGS { late.push(command) } else { self.count_lost(1) }
@@ -189,6 +209,9 @@ impl Session {
             Ok(false) => return,
             Err(reason) => return self.fall_back(&reason),
         }
+        if !self.cupti.get().is_some_and(Cupti::survives_finalizing) {
+            self.sampling.forbid();
+        }
         let mut control = os::lock(&self.control);
         control.usable = true;
         if control.aside {
@@ -196,9 +219,7 @@ impl Session {
         } else {
             self.start_tracing(&mut control);
         }
-        // Handlers run in reverse order, so this one runs before CUPTI's own.
-        // SAFETY: the handler is a function of this library, which is never unloaded.
-        unsafe { libc::atexit(at_exit) };
+        finish_before_cupti();
     }
 
     fn fall_back(&self, reason: &str) {
@@ -211,10 +232,48 @@ impl Session {
         let Some(cupti) = self.cupti.get() else { return };
         control.tracer =
             Tracer::start(cupti, control.profiler_ran).inspect_err(|reason| self.fall_back(reason)).ok();
+        self.announce(control);
+    }
+
+    fn announce(&self, control: &mut Control) {
         control.usable = control.tracer.is_some();
         os::lock(&self.ledger).follow_driver(control.tracer.as_ref().is_some_and(Tracer::sees_allocations));
         let state = if control.usable { Tracing::On } else { Tracing::Off };
         self.send(Message::Tracing { at: os::now(), state });
+    }
+
+    /// Call it between rounds, with no kernel in flight. Returns whether counting has begun.
+    pub fn count_launches(&self) -> bool {
+        let Some(_shut) = self.sampling.gate.shut_if_idle() else { return false };
+        let mut control = os::lock(&self.control);
+        let Some(tracer) = control.tracer.take_if(|tracer| {
+            tracer.flush();
+            self.sampling.is_allowed() && !self.buffers.are_lent()
+        }) else {
+            return false;
+        };
+        let restarted = self.sampling.begin_counting(|| tracer.restart_unrecorded(&self.sampling));
+        control.tracer = restarted.inspect_err(|reason| self.fall_back(reason)).ok();
+        finish_before_cupti();
+        if control.tracer.is_none() {
+            self.sampling.forbid();
+            self.sampling.end_counting(|| ());
+            self.announce(&mut control);
+        } else if !self.sampling.is_allowed() {
+            self.resume_tracing();
+        }
+        true
+    }
+
+    /// It may be called from CUPTI's callbacks, so it takes no lock.
+    pub fn resume_tracing(&self) {
+        self.sampling.end_counting(|| {
+            if let Some(Err(reason)) = self.cupti.get().map(tracer::record) {
+                self.sampling.forbid();
+                self.fall_back(&reason);
+                self.send(Message::Tracing { at: os::now(), state: Tracing::Off });
+            }
+        });
     }
 
     pub fn step_aside(&'static self, aside: bool) {
@@ -223,6 +282,9 @@ impl Session {
             return;
         }
         control.profiler_ran = true;
+        // The profiler keeps state in CUPTI, which must not be finalized under it.
+        self.sampling.forbid();
+        self.sampling.end_counting(|| ());
         if !aside && control.usable {
             return self.start_tracing(&mut control);
         }
@@ -242,6 +304,12 @@ impl Session {
             let _ = wait.recv_timeout(WORKER_PATIENCE);
         }
     }
+}
+
+/// Handlers run in reverse order, so this one runs before those that CUPTI has set so far.
+fn finish_before_cupti() {
+    // SAFETY: the handler is a function of this library, which is never unloaded.
+    unsafe { libc::atexit(at_exit) };
 }
 
 extern "C" fn at_exit() {

@@ -10,6 +10,7 @@ use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use crate::ledger::Block;
+use crate::sampling::shapes;
 use crate::session::Session;
 use crate::wire::{Memory, Room};
 use crate::{os, with_session};
@@ -85,6 +86,7 @@ pub extern "C-unwind" fn report_usage(
             if size < 0 && !ledger.has_pool(device) {
                 return;
             }
+            shapes::note_allocation(size.max(0).unsigned_abs());
             ledger.set_pool(device, allocated as u64, reserved as u64);
             let (address, owner) = (address.addr() as u64, session.owner());
             match u64::try_from(size) {

@@ -1,14 +1,25 @@
 //! Starts and stops CUPTI's tracing.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr;
 
+use cudarc::driver::result::ctx;
+
 use crate::cupti::{self, CallbackData, Cupti, SUCCESS};
+use crate::sampling::{self, Sampling, shapes};
 use crate::session::Session;
 use crate::{allocations, buffers, contained, os};
 
 const KINDS: [u32; 3] = [cupti::KIND_CONCURRENT_KERNEL, cupti::KIND_MEMCPY, cupti::KIND_PEER_MEMCPY];
 const MAX_FUNCTION_ID: u32 = 1024;
+/// `cuCtxGetCurrent`.
+const GET_CONTEXT: u32 = 304;
+
+thread_local! {
+    /// Whether this thread's next call of that is to finalize CUPTI.
+    static FINALIZES: Cell<bool> = const { Cell::new(false) };
+}
 
 /// CUPTI while it traces for us.
 pub struct Tracer {
@@ -21,37 +32,47 @@ impl Tracer {
     /// `after_profiler` says that the app's profiler has had CUPTI. It keeps its subscription
     /// and its clock when it stops, but no longer uses them.
     pub fn start(cupti: &'static Cupti, after_profiler: bool) -> Result<Self, String> {
-        let mut handle = 0;
-        // SAFETY: the pointers are to locals and to functions of this library, which is never unloaded.
-        unsafe {
-            let subscriber = match (cupti.subscribe)(&mut handle, on_call, ptr::null_mut()) {
-                SUCCESS => Some(handle),
-                cupti::HAS_SUBSCRIBER if after_profiler => None,
-                cupti::HAS_SUBSCRIBER => {
-                    return Err("another tool, such as Nsight or a debugger, is using CUPTI".into());
-                }
-                status => {
-                    return Err(format!(
-                        "CUPTI refused to start (error {status}). Check that it is not newer than the driver"
-                    ));
-                }
-            };
-            let tracer = Self { cupti, subscriber };
-            if after_profiler {
-                (cupti.register_clock)(wall_clock);
-            }
-            // With one shared buffer, nothing is delivered for as long as any thread has a kernel in flight.
-            (cupti.set_attribute)(cupti::PER_THREAD_BUFFERS, &mut 1, ptr::from_mut(&mut 1_u8).cast());
-            let registered = (cupti.register_buffers)(buffers::requested, buffers::completed);
-            let status = if registered == SUCCESS { (cupti.enable)(KINDS[0]) } else { registered };
-            if status != SUCCESS {
-                tracer.stop();
-                return Err(format!("CUPTI would not record kernels (error {status})"));
-            }
-            KINDS[1..].iter().for_each(|kind| _ = (cupti.enable)(*kind));
-            tracer.watch_launches(true);
-            Ok(tracer)
+        let tracer = Self::subscribe(cupti, after_profiler)?;
+        if after_profiler {
+            // SAFETY: the pointer is to a function of this library, which is never unloaded.
+            unsafe { (cupti.register_clock)(wall_clock) };
         }
+        if let Err(reason) = record(cupti) {
+            tracer.stop();
+            return Err(reason);
+        }
+        tracer.watch_launches(true);
+        Ok(tracer)
+    }
+
+    fn subscribe(cupti: &'static Cupti, after_profiler: bool) -> Result<Self, String> {
+        let mut handle = 0;
+        // SAFETY: the pointers are to a local and to a function of this library, which is never unloaded.
+        match unsafe { (cupti.subscribe)(&mut handle, on_call, ptr::null_mut()) } {
+            SUCCESS => Ok(Self { cupti, subscriber: Some(handle) }),
+            cupti::HAS_SUBSCRIBER if after_profiler => Ok(Self { cupti, subscriber: None }),
+            cupti::HAS_SUBSCRIBER => Err("another tool, such as Nsight or a debugger, is using CUPTI".into()),
+            status => Err(format!(
+                "CUPTI refused to start (error {status}). Check that it is not newer than the driver"
+            )),
+        }
+    }
+
+    /// Finalizes CUPTI and subscribes again, with no records. If CUPTI is not finalized, sampling is
+    /// forbidden. NVIDIA asks that it be done on the way out of a CUDA call, so this makes one.
+    pub fn restart_unrecorded(self, sampling: &Sampling) -> Result<Self, String> {
+        self.stop_recording();
+        FINALIZES.set(true);
+        if let Some(subscriber) = self.subscriber {
+            // SAFETY: all arguments are plain numbers or our subscription.
+            unsafe { (self.cupti.enable_callback)(1, subscriber, cupti::DOMAIN_DRIVER, GET_CONTEXT) };
+            contained(|| ctx::get_current().ok());
+        }
+        if FINALIZES.take() {
+            sampling.forbid();
+            return Ok(self);
+        }
+        Self::subscribe(self.cupti, false).inspect(|tracer| tracer.watch_launches(true))
     }
 
     /// An older CUPTI rejects the ids that it does not know, which is harmless.
@@ -60,7 +81,7 @@ impl Tracer {
         // SAFETY: all arguments are plain numbers or our subscription.
         unsafe {
             if let Some(subscriber) = self.subscriber {
-                for id in cupti::driver_launch_ids().chain(allocations::ids()) {
+                for id in cupti::driver_launch_ids().chain(allocations::ids()).chain(sampling::ids()) {
                     (cupti.enable_callback)(on.into(), subscriber, cupti::DOMAIN_DRIVER, id);
                 }
                 return;
@@ -100,16 +121,36 @@ impl Tracer {
         readings.min().map_or(0, |(_, offset)| offset)
     }
 
-    /// Never finalizes CUPTI: that has crashed apps that use graphs.
-    pub fn stop(self) {
-        self.watch_launches(false);
-        // SAFETY: all arguments are plain numbers or our subscription.
+    fn stop_recording(&self) {
+        // SAFETY: all arguments are plain numbers.
         unsafe {
             KINDS.iter().for_each(|kind| _ = (self.cupti.disable)(*kind));
             (self.cupti.flush)(1);
-            self.subscriber.map(|subscriber| (self.cupti.unsubscribe)(subscriber));
         }
     }
+
+    pub fn stop(self) {
+        self.watch_launches(false);
+        self.stop_recording();
+        // SAFETY: the subscription is ours.
+        self.subscriber.map(|subscriber| unsafe { (self.cupti.unsubscribe)(subscriber) });
+    }
+}
+
+/// Has CUPTI record kernels and copies. From a launch's callback, that includes the launch.
+pub fn record(cupti: &Cupti) -> Result<(), String> {
+    // SAFETY: the pointers are to locals and to functions of this library, which is never unloaded.
+    unsafe {
+        // With one shared buffer, nothing is delivered for as long as any thread has a kernel in flight.
+        (cupti.set_attribute)(cupti::PER_THREAD_BUFFERS, &mut 1, ptr::from_mut(&mut 1_u8).cast());
+        let registered = (cupti.register_buffers)(buffers::requested, buffers::completed);
+        let status = if registered == SUCCESS { (cupti.enable)(KINDS[0]) } else { registered };
+        if status != SUCCESS {
+            return Err(format!("CUPTI would not record kernels (error {status})"));
+        }
+        KINDS[1..].iter().for_each(|kind| _ = (cupti.enable)(*kind));
+    }
+    Ok(())
 }
 
 /// CUPTI's default clock.
@@ -121,9 +162,21 @@ extern "C" fn wall_clock() -> u64 {
 unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *const CallbackData) {
     contained(|| {
         let session = Session::get().filter(|_| domain == cupti::DOMAIN_DRIVER)?;
-        // SAFETY: for the driver's domain, CUPTI passes its callback data for that function.
-        let (call, is_memory) =
-            unsafe { (&*data, allocations::on_call(session, session.cupti.get()?, id, &*data)) };
-        (!is_memory && call.site == 0).then(|| session.launched(call.correlation))
+        let cupti = session.cupti.get()?;
+        // SAFETY: for the driver's domain, CUPTI passes its callback data for that function. It is
+        // finalized on the way out of a call, and the data is not read after that.
+        unsafe {
+            let call = &*data;
+            if id == GET_CONTEXT {
+                let is_due = call.site != 0 && FINALIZES.get() && session.sampling.is_allowed();
+                return is_due.then(|| FINALIZES.set((cupti.finalize)() != SUCCESS));
+            }
+            let is_launch =
+                !allocations::on_call(session, cupti, id, call) && !sampling::on_call(session, id, call);
+            (is_launch && call.site == 0).then(|| {
+                let shape = session.sampling.is_allowed().then(|| shapes::of_launch(id, call)).flatten();
+                session.launched(call.correlation, shape);
+            })
+        }
     });
 }

@@ -6,10 +6,12 @@ use std::sync::mpsc::{Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::result::device;
+use rustc_hash::FxHashSet;
 
 use crate::buffers::{Ran, Record};
 use crate::launches::{Launches, Note};
 use crate::link::Link;
+use crate::sampling::{Sampler, What};
 use crate::session::Session;
 use crate::shortages::Place;
 use crate::wire::{self, Message, Operation, Tracing};
@@ -34,6 +36,7 @@ pub struct Worker {
     notes: Receiver<Note>,
     commands: Receiver<Command>,
     launches: Launches,
+    sampler: Sampler<'static>,
     clock_offset: i64,
     /// UUID and size, by ordinal.
     devices: BTreeMap<u32, (String, Option<u64>)>,
@@ -48,7 +51,8 @@ impl Worker {
         commands: Receiver<Command>,
     ) -> Self {
         let (launches, devices) = Default::default();
-        Self { session, link, notes, commands, launches, clock_offset: 0, devices, finishing: None }
+        let sampler = Sampler::new(&session.sampling);
+        Self { session, link, notes, commands, launches, sampler, clock_offset: 0, devices, finishing: None }
     }
 
     pub fn run(mut self) {
@@ -64,7 +68,12 @@ impl Worker {
             {
                 self.obey(command);
             }
-            contained(|| Some(self.round()));
+            contained(|| {
+                let started = os::now();
+                let is_all_delivered = self.round() >= started;
+                self.choose_method(is_all_delivered);
+                Some(())
+            });
         }
         let started = os::now();
         // With kernels still running, their jobs are to be marked incomplete.
@@ -101,6 +110,20 @@ impl Worker {
         self.send(&message, 1);
     }
 
+    fn choose_method(&mut self, is_all_delivered: bool) {
+        let is_counting = self.session.sampling.is_counting();
+        if !self.sampler.wants_counting(is_counting, os::now()) {
+            self.session.resume_tracing();
+        } else if is_all_delivered
+            && self.finishing.is_none()
+            && self.session.sampling.is_allowed()
+            && self.session.sampling.is_tracing()
+            && self.session.count_launches()
+        {
+            self.sampler.began_counting();
+        }
+    }
+
     /// Returns the time up to which CUPTI has delivered.
     fn round(&mut self) -> u64 {
         let started = os::now();
@@ -114,7 +137,7 @@ impl Worker {
         changes.into_iter().for_each(|(ordinal, memory)| self.send_about(ordinal, Message::Memory(memory)));
         let (records, oldest_lent) = {
             let control = os::lock(&self.session.control);
-            if let Some(tracer) = &control.tracer {
+            if let Some(tracer) = control.tracer.as_ref().filter(|_| self.session.sampling.is_tracing()) {
                 tracer.flush();
                 let offset = tracer.clock_offset();
                 if offset.abs_diff(self.clock_offset) > CLOCK_NOISE_NS {
@@ -125,10 +148,11 @@ impl Worker {
         };
         let delivered = oldest_lent.map_or(started, |requested| requested.min(started));
         // Notes are read after records, so every record's launch is among them.
-        self.notes.try_iter().for_each(|note| self.launches.note(note));
+        self.read_notes(&records);
         let patient_until =
             if self.finishing.is_some() && delivered == started { u64::MAX } else { delivered };
-        let mut until = self.send_activity(records, patient_until).min(delivered);
+        let traced_until = self.send_traced(records, patient_until).min(delivered);
+        let mut until = self.send_sampled(traced_until);
 
         if let Some(oldest) = self.session.timers.harvest(|timing| self.send(&timing, 1)) {
             until = until.min(oldest);
@@ -141,8 +165,21 @@ impl Worker {
         delivered
     }
 
+    fn read_notes(&mut self, records: &[Record]) {
+        for note in self.notes.try_iter() {
+            self.sampler.note(note);
+            if !matches!(note, Note::Launched(launch) if !launch.is_traced) {
+                self.launches.note(note);
+            }
+        }
+        if self.sampler.has_counted() && !records.is_empty() {
+            let recorded: FxHashSet<u32> = records.iter().map(Record::correlation).collect();
+            self.sampler.take_recorded(|id| recorded.contains(&id)).for_each(|note| self.launches.note(note));
+        }
+    }
+
     /// Returns the watermark.
-    fn send_activity(&mut self, records: Vec<Record>, delivered: u64) -> u64 {
+    fn send_traced(&mut self, records: Vec<Record>, delivered: u64) -> u64 {
         let offset = self.clock_offset;
         let ours = |time: u64| time.wrapping_add_signed(offset);
         let mut finished = Vec::new();
@@ -154,15 +191,51 @@ impl Worker {
                 Record::Called { correlation, thread, start } => {
                     let tag = Some(self.launches.tag_of(thread, ours(start))).filter(|tag| *tag != 0);
                     let tag = tag.unwrap_or(self.session.inherited_tag);
-                    self.launches.note(Note::Launched { correlation, tag, at: ours(start) });
+                    self.launches.note(Note::traced(correlation, tag, ours(start)));
                 }
             }
         }
-        let mut groups = BTreeMap::<(u32, bool), Vec<Operation>>::new();
-        let watermark = self.launches.join(finished, delivered, |ran, operation| {
-            groups.entry((ran.device, ran.is_copy)).or_default().push(operation);
+        let mut operations = Vec::new();
+        let watermark = self.launches.join(finished, delivered, |ran, shape, operation| {
+            let what = What { device: ran.device, name: (!ran.is_copy).then_some(ran.detail as u32) };
+            operations.push((what, operation));
+            if self.session.sampling.is_allowed() {
+                self.sampler.ran(shape, what, operation);
+            }
         });
+        self.send_operations(operations, |device, kernels, copies| Message::Activity {
+            device,
+            kernels,
+            copies,
+        });
+        watermark
+    }
 
+    /// Returns the watermark.
+    fn send_sampled(&mut self, traced_until: u64) -> u64 {
+        let found = self.sampler.advance(traced_until, os::now());
+        self.session.count_lost(found.lost);
+        // The jobs of that time fall back on their CUDA events, as under a profiler.
+        for (since, until) in found.wrong {
+            self.link.interrupt_tracing(since, until);
+        }
+        self.send_operations(found.operations, |device, kernels, copies| Message::Sampled {
+            device,
+            kernels,
+            copies,
+        });
+        found.watermark
+    }
+
+    fn send_operations(
+        &mut self,
+        operations: Vec<(What, Operation)>,
+        message: fn(String, Vec<Operation>, Vec<Operation>) -> Message,
+    ) {
+        let mut groups = BTreeMap::<(u32, bool), Vec<Operation>>::new();
+        for (what, operation) in operations {
+            groups.entry((what.device, what.name.is_none())).or_default().push(operation);
+        }
         for mangled in self.session.buffers.names_from(self.link.names_sent) {
             if !self.link.send(&Message::KernelName { id: self.link.names_sent as u32, mangled }) {
                 break;
@@ -174,10 +247,9 @@ impl Worker {
             for chunk in operations.chunks(OPERATIONS_PER_MESSAGE) {
                 let (kernels, copies) =
                     if is_copy { (Vec::new(), chunk.to_vec()) } else { (chunk.to_vec(), Vec::new()) };
-                self.send(&Message::Activity { device: device.clone(), kernels, copies }, chunk.len());
+                self.send(&message(device.clone(), kernels, copies), chunk.len());
             }
         }
-        watermark
     }
 }
 

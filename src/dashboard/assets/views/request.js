@@ -27,6 +27,7 @@ import { breakdown, topKernels, waterfall } from "./request-time.js";
 
 const METHODS = {
   batch_share: "its share of a batch",
+  sampled: "sampled: its kernels were counted, and their times forecast",
   events: "at most, by CUDA events",
   estimate: "estimated from utilization",
 };

@@ -150,6 +150,6 @@ function outcome({ attributes }) {
 
 function gpuTime({ attributes }) {
   const [ms, method] = [attributes["gpu.time_ms"], attributes["gpu.time.method"]];
-  const mark = { estimate: "≈ ", batch_share: "≈ ", events: "≤ " }[method] ?? "";
+  const mark = { estimate: "≈ ", batch_share: "≈ ", sampled: "≈ ", events: "≤ " }[method] ?? "";
   return ms == null ? null : h("span", { title: `Method: ${words(method)}` }, mark + duration(ms));
 }

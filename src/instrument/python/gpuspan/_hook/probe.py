@@ -26,7 +26,7 @@ def _load() -> tuple[ctypes.PyDLL, ctypes.CDLL] | None:
         warn_once("jobs without its probe library", error)
         return None
     quick.gpuspan_bind.argtypes = [ctypes.c_uint64]
-    quick.gpuspan_send.argtypes = [ctypes.c_char_p, ctypes.c_bool]
+    quick.gpuspan_send.argtypes = [ctypes.c_char_p, ctypes.c_uint64]
     quick.gpuspan_mark_weights.argtypes = [ctypes.c_uint64]
     quick.gpuspan_out_of_memory.argtypes = [ctypes.c_uint32, *[ctypes.c_uint64] * 3]
     slow.gpuspan_timer_start.restype = ctypes.c_void_p
@@ -42,7 +42,7 @@ def bind(tag: int) -> None:
 def send(kind: str, /, **fields: Any) -> None:
     if library := _load():
         text = json.dumps({"at": time.monotonic_ns(), kind: fields}, ensure_ascii=False, default=str)
-        library[0].gpuspan_send(text.encode(errors="replace"), kind == "ended")
+        library[0].gpuspan_send(text.encode(errors="replace"), fields["tag"] if kind == "ended" else 0)
 
 
 def start_timer() -> int | None:

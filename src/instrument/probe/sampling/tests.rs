@@ -1,0 +1,133 @@
+//! The sampler in virtual time.
+
+use std::io::Read;
+
+use super::shapes::Shape;
+use super::{Sampler, Sampling, What};
+use crate::launches::{Launch, Note};
+use crate::wire::Operation;
+
+const KERNEL: What = What { device: 0, name: Some(0) };
+/// From one launch to the next, in an app that is bound by them.
+const FAST: u64 = 20_000;
+
+/// Shape, count and length.
+type Work = [(Shape, u64, u64)];
+
+struct App<'a> {
+    sampling: &'a Sampling,
+    sampler: Sampler<'a>,
+    now: u64,
+    spells: u32,
+}
+
+impl<'a> App<'a> {
+    fn new(sampling: &'a Sampling) -> Self {
+        Self { sampling, sampler: Sampler::new(sampling), now: 1, spells: 0 }
+    }
+
+    /// Runs a work as the probe would follow it. If any of it is sampled, returns its figure's error.
+    fn run(&mut self, work: &Work, pace: u64) -> Option<f64> {
+        let (tag, mut traced) = (self.now << 8, 0);
+        self.sampler.note(Note::Bound { thread: [0, 0], tag, at: self.now });
+        for &(shape, count, nanos) in work {
+            if !self.sampling.can_forecast(Some(shape)) {
+                self.sampling.end_counting(|| ());
+            }
+            for _ in 0..count {
+                let (at, shape, is_traced) = (self.now, Some(shape), self.sampling.is_tracing());
+                self.sampler.note(Note::Launched(Launch { correlation: 0, tag, at, shape, is_traced }));
+                if is_traced {
+                    let operation = Operation { tag, detail: 0, launched: at, start: at, end: at + nanos };
+                    self.sampler.ran(shape, KERNEL, operation);
+                    traced += nanos;
+                }
+                self.now += pace.max(nanos);
+            }
+        }
+        self.sampler.note(Note::Ended { owner: tag, at: self.now });
+        self.now += 1_000_000_000;
+        let found = self.sampler.advance(self.now, self.now);
+        assert_eq!((found.lost, found.watermark), (0, self.now));
+        if !self.sampler.wants_counting(self.sampling.is_counting(), self.now) {
+            self.sampling.end_counting(|| ());
+        } else if self.sampling.is_tracing() {
+            self.sampling.begin_counting(|| self.sampler.began_counting());
+            self.spells += 1;
+        }
+        let sampled: u64 = found.operations.iter().map(|(_, it)| it.end - it.start).sum();
+        let truth: u64 = work.iter().map(|(_, count, nanos)| count * nanos).sum();
+        (sampled > 0).then(|| (traced + sampled) as f64 / truth as f64 - 1.0)
+    }
+
+    fn count_sampled(&mut self, works: usize, work: &Work, pace: u64) -> usize {
+        (0..works).filter_map(|_| self.run(work, pace)).count()
+    }
+}
+
+fn site(site: u64) -> Shape {
+    Shape { site, size: 1000 }
+}
+
+#[test]
+fn an_h200s_requests_of_all_lengths_are_forecast_within_5_percent() {
+    let packed = include_bytes!("../../../../tests/fixtures/h200/gpt2-shapes.csv.gz");
+    let mut text = String::new();
+    flate2::read::GzDecoder::new(&packed[..]).read_to_string(&mut text).unwrap();
+    let number = |field: &str| field.parse().unwrap();
+    let rows: Vec<Vec<u64>> =
+        text.lines().skip(1).map(|line| line.split(',').map(number).collect()).collect();
+
+    let sampling = Sampling::new(true);
+    let mut app = App::new(&sampling);
+    let errors = rows.chunk_by(|a, b| a[0] == b[0]).filter_map(|request| {
+        let work = request.iter().map(|row| (Shape { site: row[1], size: row[2] }, row[3], row[4]));
+        app.run(&work.collect::<Vec<_>>(), FAST).map(f64::abs)
+    });
+    let errors: Vec<_> = errors.collect();
+    let worst = errors.iter().copied().fold(0.0, f64::max);
+    println!("{} sampled in {} spells, at worst {:.2}% off", errors.len(), app.spells, worst * 100.0);
+    assert!(errors.len() >= 10 && worst < 0.05);
+}
+
+#[test]
+fn counting_needs_a_streak_and_stops_when_tracing_is_cheap() {
+    let (sampling, work) = (Sampling::new(true), [(site(1), 4000, 2000)]);
+    let mut app = App::new(&sampling);
+    // One to learn, one to bear it out, and a streak of three.
+    assert_eq!(app.count_sampled(5, &work, FAST), 0);
+    assert_eq!(app.count_sampled(5, &work, FAST), 5);
+    assert!(app.count_sampled(10, &work, 20 * FAST) < 4);
+    assert_eq!(app.count_sampled(50, &work, 6 * FAST), 0);
+    assert_eq!(app.count_sampled(50, &[(site(2), 4000, FAST - 1000)], FAST), 0);
+}
+
+#[test]
+fn a_kernel_whose_length_depends_on_its_data_is_always_traced() {
+    let (sampling, usual) = (Sampling::new(true), [(site(1), 4000, 2000)]);
+    let mut app = App::new(&sampling);
+    for round in 1..=20 {
+        let erratic = [(site(2), 1, 1_000_000 * (1 + round % 3))];
+        assert_eq!(app.run(&erratic, FAST), None);
+        app.count_sampled(12, &usual, FAST);
+    }
+    assert!(app.spells > 0);
+}
+
+#[test]
+fn cupti_is_finalized_ever_more_rarely() {
+    let (sampling, work) = (Sampling::new(true), [(site(1), 100, 2000)]);
+    let mut app = App::new(&sampling);
+    let sampled = app.count_sampled(20_000, &work, FAST);
+    assert!(sampled > 19_000 && (2..10).contains(&app.spells), "{sampled} in {}", app.spells);
+}
+
+#[test]
+fn an_app_with_untagged_launches_is_always_traced() {
+    let (sampling, work) = (Sampling::new(true), [(site(1), 4000, 2000)]);
+    let mut app = App::new(&sampling);
+    for _ in 0..20 {
+        app.sampler.note(Note::traced(0, 0, app.now));
+        assert_eq!(app.run(&work, FAST), None);
+    }
+}
