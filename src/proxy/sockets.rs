@@ -1,6 +1,6 @@
 //! TCP streams that let an early answer, such as a 413, get through while an upload goes on.
 
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, ErrorKind, IoSlice, Write};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -11,6 +11,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::client::TlsStream;
 
 const LINGER: Duration = Duration::from_secs(2);
+const MAX_JOINED_BYTES: usize = 1024;
 
 /// A client that drops off the network says nothing, and would hold a quiet stream for good.
 /// Connections inherit this from their listener.
@@ -29,6 +30,23 @@ trait Judge {
     fn written(written: io::Result<usize>, _: &[IoSlice<'_>]) -> io::Result<usize> {
         written
     }
+}
+
+/// `send` is a shorter way through the kernel than `writev`, by more than it takes to join a small message.
+fn write(
+    stream: Pin<&mut impl AsyncWrite>,
+    cx: &mut Context<'_>,
+    parts: &[IoSlice<'_>],
+) -> Poll<io::Result<usize>> {
+    if let [only] = parts {
+        return stream.poll_write(cx, only);
+    }
+    if parts.iter().map(|part| part.len()).sum::<usize>() > MAX_JOINED_BYTES {
+        return stream.poll_write_vectored(cx, parts);
+    }
+    let mut joined = [0; MAX_JOINED_BYTES];
+    let length = Write::write_vectored(&mut joined.as_mut_slice(), parts)?;
+    stream.poll_write(cx, &joined[..length])
 }
 
 macro_rules! stream_wrapper {
@@ -57,7 +75,7 @@ macro_rules! stream_wrapper {
                 cx: &mut Context<'_>,
                 parts: &[IoSlice<'_>],
             ) -> Poll<io::Result<usize>> {
-                let written = self.get_mut().stream().poll_write_vectored(cx, parts);
+                let written = write(self.get_mut().stream(), cx, parts);
                 written.map(|written| Self::written(written, parts))
             }
 
