@@ -133,6 +133,12 @@ impl<'a> View<'a> {
         self.all.iter().any(|work| work.ended.is_none())
     }
 
+    /// For the live view: when it ended, unless it is still worked on or may yet be heard of.
+    pub fn ended_at(&self, now: Nanos) -> Option<Nanos> {
+        let ending = self.ending().filter(|ending| ending.final_at <= now || !ending.incomplete)?;
+        (!self.is_working()).then_some(ending.at)
+    }
+
     /// As opposed to a job that never reached the app.
     pub fn has_failed_in_app(&self, ending: &Ending) -> bool {
         ending.outcome.is_some_and(Outcome::is_failure)

@@ -175,6 +175,7 @@ impl Engine {
             now_unix_ns: self.now.saturating_add_signed(self.unix_offset),
             jobs: shown.collect(),
             open_jobs: views.len() as u64,
+            active_jobs: views.iter().filter(|view| view.ended_at(self.now).is_none()).count() as u64,
             probes: self.probes.live(),
             has_readings: self.devices.has_readings(self.now),
             ..Live::default()

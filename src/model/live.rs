@@ -11,6 +11,9 @@ pub struct Live {
     /// The oldest first, and not all if there are very many.
     pub jobs: Vec<LiveJob>,
     pub open_jobs: u64,
+    /// Those of them that have not ended.
+    #[serde(skip)]
+    pub active_jobs: u64,
     /// The app's processes that are connected.
     pub probes: Vec<LiveProbe>,
     /// Whether the hook has told of a job.

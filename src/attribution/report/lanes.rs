@@ -69,12 +69,8 @@ pub fn kernel_log(job: &Job, start: Nanos, sources: &Sources<'_>) -> Option<Kern
 }
 
 pub fn live(view: &View<'_>, now: Nanos, unix_offset: i64, sources: &Sources<'_>) -> LiveJob {
-    let (job, ending) =
-        (view.job, view.ending().filter(|ending| ending.final_at <= now || !ending.incomplete));
-    let whole = Window::new(
-        job.opened_at,
-        ending.as_ref().filter(|_| !view.is_working()).map_or(now, |ending| ending.at),
-    );
+    let (job, ended_at) = (view.job, view.ended_at(now));
+    let whole = Window::new(job.opened_at, ended_at.unwrap_or(now));
     let party = party(view, sources.functions);
     let usages = job.works.iter().filter_map(|tag| sources.timeline.usage(*tag));
     let busy_ns: Nanos = usages.map(|usage| usage.busy_ns()).sum();
@@ -83,8 +79,8 @@ pub fn live(view: &View<'_>, now: Nanos, unix_offset: i64, sources: &Sources<'_>
         trace_id: party.trace_id,
         name: party.name,
         user: user(job),
-        state: match (ending, view.running()) {
-            (Some(_), _) if !view.is_working() => JobState::Ended,
+        state: match (ended_at, view.running()) {
+            (Some(_), _) => JobState::Ended,
             (_, Some(_)) => JobState::Running,
             (_, None) => JobState::Queued,
         },

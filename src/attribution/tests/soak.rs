@@ -8,6 +8,10 @@ use crate::model::{MILLISECOND, Nanos, Outcome, Record, SECOND, attr};
 const JOBS: u64 = 6000;
 const GAP: Nanos = 5 * MILLISECOND;
 
+fn tell(harness: &mut Harness, at: Nanos, fact: Value) {
+    harness.handle(at, serde_json::from_value(fact).unwrap());
+}
+
 fn probe(event: Value) -> Value {
     json!({"probe": {"probe": 1, "event": event}})
 }
@@ -52,7 +56,6 @@ fn course(number: u64, launch: Nanos) -> Vec<Value> {
 #[test]
 fn the_tables_stay_small_and_end_empty() {
     let mut harness = Harness::default();
-    let tell = |harness: &mut Harness, at, fact| harness.handle(at, serde_json::from_value(fact).unwrap());
     tell(&mut harness, 0, probe(json!({"connected": {"pid": 1}})));
     tell(&mut harness, 0, probe(json!({"tracing": "on"})));
     let mut most = 0;
@@ -78,4 +81,15 @@ fn the_tables_stay_small_and_end_empty() {
     assert!((1..200).contains(&most), "{most}");
     assert_eq!(harness.engine.jobs.entries(), 0);
     assert!((1..=JOBS).all(|number| harness.engine.timeline.usage(number << 8).is_none()));
+}
+
+#[test]
+fn jobs_that_have_ended_are_not_active_however_many_wait_to_be_emitted() {
+    let mut harness = Harness::default();
+    for number in 1..=1000 {
+        let heard = course(6 * number, 0).into_iter().take(if number % 100 == 0 { 1 } else { 2 });
+        heard.for_each(|fact| tell(&mut harness, number, fact));
+    }
+    let live = harness.engine.live();
+    assert_eq!((live.open_jobs, live.active_jobs), (1000, 10));
 }

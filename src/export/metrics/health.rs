@@ -3,7 +3,7 @@
 use opentelemetry::KeyValue;
 
 use super::instruments::{Board, Kind, Meters, Metric, Observer};
-use crate::model::{JobState, Live, Losses, Tracing};
+use crate::model::{Live, Losses, Tracing};
 
 type Named = (&'static str, Option<u64>);
 
@@ -21,10 +21,9 @@ pub struct Health {
 impl Health {
     /// A queue that is not in use has no length.
     pub fn new(live: &Live, queues: &[Named], traces_arrive: Option<bool>) -> Self {
-        let ended = live.jobs.iter().filter(|job| job.state == JobState::Ended).count();
         let probes = |state| Some(live.probes.iter().filter(|probe| probe.tracing == state).count() as u64);
         Self {
-            active_jobs: live.open_jobs.saturating_sub(ended as u64),
+            active_jobs: live.active_jobs,
             queues: queues.to_vec(),
             losses: live.losses,
             probes: [("on", Tracing::On), ("off", Tracing::Off), ("paused", Tracing::Paused)]
