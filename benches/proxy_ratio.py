@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import median
 
 from support import free_port, is_listening
+from support.doubles import Doubles, Nvml
 from support.load import CountedSidecar, cpu_seconds, memory_mib
 from support.processes import Rig
 
@@ -88,6 +89,13 @@ def start_nginx(rig: Rig, port: int, server: str) -> int:
     return int(nginx.popen.pid)
 
 
+def device_double(rig: Rig) -> dict[str, object]:
+    """The environment in which gpuspan finds one."""
+    folder = rig.folder / "doubles"
+    folder.mkdir()
+    return dict(Doubles(folder).environment(Nvml(rig.folder)))
+
+
 def wrk(script: Path, url: str, connections: int, seconds: int) -> Burst:
     command = [program("wrk"), "-t1", f"-c{connections}", f"-d{seconds}s", "-s", str(script), url]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -122,7 +130,7 @@ class Proxy:
         return Round(cpu_us, burst.requests / burst.duration_us * 1e6, added_us)
 
 
-def compare(rig: Rig, rounds: int, proxy_cpus: list[int]) -> tuple[list[str], bool]:
+def compare(rig: Rig, rounds: int, proxy_cpus: list[int], has_device: bool) -> tuple[list[str], bool]:
     """Returns the results, and whether nothing was lost."""
     script = rig.folder / "report.lua"
     script.write_text(WRK_REPORT)
@@ -131,7 +139,8 @@ def compare(rig: Rig, rounds: int, proxy_cpus: list[int]) -> tuple[list[str], bo
     pid = start_nginx(rig, port, REFERENCE % (upstream, port))
     os.sched_setaffinity(pid, proxy_cpus)
     nginx = Proxy("nginx", pid, f"http://127.0.0.1:{port}", script)
-    sidecar = CountedSidecar(rig, upstream, cpus=proxy_cpus)
+    environment = device_double(rig) if has_device else {}
+    sidecar = CountedSidecar(rig, upstream, cpus=proxy_cpus, **environment)
     ours = Proxy("gpuspan", sidecar.pid, sidecar.url, script, sidecar)
     for proxy in (nginx, ours):
         proxy.load(CONNECTIONS, 1)
@@ -169,13 +178,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-pin", action="store_true", help="let every process use every CPU")
+    parser.add_argument("--double", action="store_true", help="read a double of NVML, as if there were a GPU")
     options = parser.parse_args()
     cpus = proxy_cpus = sorted(os.sched_getaffinity(0))
     if len(cpus) > 1 and not options.no_pin:
         proxy_cpus = cpus[-1:]
         os.sched_setaffinity(0, cpus[:-1])
     with Rig() as rig:
-        results, is_whole = compare(rig, options.rounds, proxy_cpus)
+        results, is_whole = compare(rig, options.rounds, proxy_cpus, options.double)
     print(*results, sep="\n")
     return 0 if is_whole else 1
 

@@ -91,16 +91,15 @@ def memory_mib(pid, field="VmRSS"):
 class CountedSidecar:
     """`gpuspan proxy` with its defaults: it exports every span and keeps a history."""
 
-    def __init__(self, rig, upstream_port, options=(), cpus=None):
+    def __init__(self, rig, upstream_port, options=(), cpus=None, **environment):
         self.sink = CountingSink()
         rig.callback(self.sink.close)
+        environment |= self.sink.environment
         own_cpus = os.sched_getaffinity(0)
         # It counts its CPUs as it starts, so it must inherit them.
         os.sched_setaffinity(0, cpus or own_cpus)
         try:
-            self.process = rig.gpuspan(
-                "proxy", "--upstream", upstream_port, *options, **self.sink.environment
-            )
+            self.process = rig.gpuspan("proxy", "--upstream", upstream_port, *options, **environment)
         finally:
             os.sched_setaffinity(0, own_cpus)
         self.pid, self.url = self.process.popen.pid, self.process.url
