@@ -31,7 +31,8 @@ pub struct Job {
     pub is_late: bool,
     pub uploads: Option<Uploaded>,
     pub gpu: GpuState,
-    pub devices: BTreeMap<u32, DeviceUsage>,
+    /// Boxed, since the map makes room for eleven at once.
+    pub devices: BTreeMap<u32, Box<DeviceUsage>>,
     /// When the app ended, if it did while this was open.
     pub app_exited_at: Option<Nanos>,
     /// Whether the incidents have been told of its answer's error, and of its crash.
@@ -46,7 +47,7 @@ pub struct QueueState {
     /// Since when a client has been listening for it.
     pub heard_at: Option<Nanos>,
     pub started_at: Option<Nanos>,
-    pub finished: Option<(Nanos, Verdict)>,
+    pub finished: Option<(Nanos, Box<Verdict>)>,
     pub cancelled_at: Option<Nanos>,
     pub stranded: Option<(Nanos, Outcome)>,
 }
@@ -174,13 +175,13 @@ impl Job {
     pub fn verdict(&self) -> Option<Verdict> {
         match self.call()?.answer {
             Answer::Result(verdict) => Some(verdict),
-            _ => self.queue.finished.map(|(_, verdict)| verdict),
+            _ => self.queue.finished.as_ref().map(|(_, verdict)| **verdict),
         }
     }
 
     /// What its client was told of.
     pub fn told_failure(&self) -> Option<Failure> {
-        self.verdict().and_then(|verdict| verdict.failure).or(self.response()?.failure)
+        self.verdict().and_then(|verdict| verdict.failure).or(self.response()?.failure.as_deref().copied())
     }
 
     pub fn is_gradio(&self) -> bool {

@@ -200,7 +200,7 @@ impl<'a> View<'a> {
 
     fn stream_ending(&self) -> Option<Ending> {
         let queue = &self.job.queue;
-        let finished = queue.finished.map(|(at, verdict)| (at, verdict.outcome));
+        let finished = queue.finished.as_ref().map(|(at, verdict)| (*at, verdict.outcome));
         let (at, outcome) =
             finished.or(queue.cancelled_at.map(|at| (at, Outcome::Cancelled))).or(queue.stranded)?;
         Some(if outcome == Outcome::Crashed { Ending::crash(at) } else { Ending::new(at, outcome) })

@@ -49,7 +49,7 @@ pub enum Expect {
     Plumbing,
 }
 
-/// The end of an exchange.
+/// The end of an exchange. Thousands wait at once under load, so what few have is boxed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Response {
     pub id: SpanId,
@@ -65,9 +65,9 @@ pub struct Response {
     pub files: Vec<Digest>,
     /// What the body of an error told of.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub failure: Option<Failure>,
+    pub failure: Option<Box<Failure>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub inference: Option<Inference>,
+    pub inference: Option<Box<Inference>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub grpc_status: Option<GrpcStatus>,
 }
@@ -150,7 +150,7 @@ pub enum Role {
     /// Gradio's machinery, which is traced only when it fails.
     Plumbing,
     Upload,
-    Gradio(Call),
+    Gradio(Box<Call>),
 }
 
 /// A call of a Gradio function.

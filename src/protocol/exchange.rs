@@ -188,8 +188,8 @@ impl Exchange {
             request_bytes: self.request_bytes,
             response_bytes: self.response_bytes,
             files,
-            failure,
-            inference,
+            failure: failure.map(Box::new),
+            inference: inference.map(Box::new),
             grpc_status,
         })));
     }
@@ -277,7 +277,7 @@ impl Exchange {
             (None, _) => (Role::Plumbing, Vec::new()),
             (Some((via, function, answer)), _) => {
                 let call = Call { via, function, session, answer: answer.unwrap_or(Answer::Unread) };
-                (Role::Gradio(call), digests(&asked.files))
+                (Role::Gradio(Box::new(call)), digests(&asked.files))
             }
         }
     }

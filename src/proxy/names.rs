@@ -13,7 +13,7 @@ use http_body_util::BodyExt;
 
 use super::Proxy;
 use super::body::RequestBody;
-use crate::model::{Call, Digest, End, Fact, Function, Role};
+use crate::model::{Digest, End, Fact, Function, Role};
 use crate::protocol::gradio::bodies::ConfigReader;
 use crate::protocol::gradio::route::{Matched, Route};
 
@@ -55,11 +55,8 @@ impl Names {
         if matches!(response.end, End::Unreachable | End::Broken) {
             return asked_at().clear();
         }
-        let (Role::Gradio(Call { function: Function::Indexed { app, .. }, .. }), Some(lookup)) =
-            (&response.role, lookup)
-        else {
-            return;
-        };
+        let (Role::Gradio(call), Some(lookup)) = (&response.role, lookup) else { return };
+        let Function::Indexed { app, .. } = &call.function else { return };
         // A caller who was turned away would be turned away from the config too.
         if self.hook_is_present.load(Ordering::Relaxed) || matches!(response.status, Some(401 | 403 | 404)) {
             return;

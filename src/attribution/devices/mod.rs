@@ -24,7 +24,7 @@ pub struct Running<'a> {
     pub window: Window,
     /// Whether its kernels are being recorded.
     pub has_kernels: bool,
-    pub devices: &'a mut BTreeMap<u32, DeviceUsage>,
+    pub devices: &'a mut BTreeMap<u32, Box<DeviceUsage>>,
 }
 
 enum Figure {

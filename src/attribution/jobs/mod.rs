@@ -187,7 +187,7 @@ impl Jobs {
             match &event {
                 QueueEvent::Started { .. } => queue.started_at = queue.started_at.or(Some(at)),
                 QueueEvent::Finished { verdict, .. } => {
-                    queue.finished = queue.finished.or(Some((at, *verdict)))
+                    queue.finished.get_or_insert_with(|| (at, Box::new(*verdict)));
                 }
                 QueueEvent::Cancelled { .. } => queue.cancelled_at = queue.cancelled_at.or(Some(at)),
                 QueueEvent::Fed { files, .. } => {

@@ -22,7 +22,7 @@ pub fn add(job: &Job, usage: &Usage, running: Window, sources: &Sources<'_>, spa
         here.map(|(_, nanos)| nanos).sum()
     };
     let mut devices: Vec<_> = (job.devices.iter())
-        .filter_map(|(index, figures)| Some((sources.devices.info(*index)?, figures)))
+        .filter_map(|(index, figures)| Some((sources.devices.info(*index)?, &**figures)))
         .map(|(info, figures)| (own_time(info), figures.utilization.get().unwrap_or(0.0), info, figures))
         .collect();
     devices.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.total_cmp(&a.1)));

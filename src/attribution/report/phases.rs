@@ -79,7 +79,7 @@ fn by_wire(view: &View<'_>, ending: &Ending) -> Phases {
     match (call.via, job.queue.started_at) {
         (Via::Queue, Some(started)) => {
             // Messages lag, by much if the client listens late; the function's own time does not.
-            let function_ns = job.queue.finished.and_then(|(_, verdict)| verdict.function_ns);
+            let function_ns = job.queue.finished.as_ref().and_then(|(_, verdict)| verdict.function_ns);
             // Gradio takes it from the wall clock, which may have been set ahead.
             let function_ns =
                 function_ns.filter(|nanos| job.opened_at.saturating_add(*nanos) <= ending.at).unwrap_or(0);

@@ -38,7 +38,7 @@ fn a_flood_of_joins_that_nobody_listens_for_pushes_out_only_its_own() {
         let (function, answer) = (Function::Named("f".into()), Answer::Ticket(Digest(id)));
         let call = Call { via: Via::Queue, function, session: Some(Digest(!id)), answer };
         harness.give(Event { at: id, fact: opened(id, Expect::Queued) });
-        harness.give(Event { at: id, fact: closed(id, Role::Gradio(call)) });
+        harness.give(Event { at: id, fact: closed(id, Role::Gradio(Box::new(call))) });
     }
     tick(&mut harness, SECOND);
     let pushed_out: Vec<_> = harness.records.iter().map(|record| record.context.span.0).collect();
