@@ -69,7 +69,10 @@ class Ends:
         client = self.connect()
         client.trace, parent = traceparent()
         client.start_request(method, target, [*headers, *parent.items()])
-        return client, self.accept()
+        # Each minute the proxy asks a Gradio app for its config again.
+        while (app := self.accept()).request.target == "/config":
+            app.close()
+        return client, app
 
     def exchange(self, method, target, asked, answered):
         """Both bodies must pass unchanged. Returns the trace id."""

@@ -100,7 +100,7 @@ fn add_top_kernels(usage: &Usage, probes: &Probes, span: &mut Span) {
             child(format!("kernel {}", kernel_name::short(name)), *total).with(attr::KERNEL_NAME, name),
         );
         rest.count -= total.count;
-        rest.time -= total.time;
+        rest.time = rest.time.saturating_sub(total.time);
     }
     if rest.count > 0 {
         span.children.push(child("other kernels".to_owned(), rest));
