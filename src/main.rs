@@ -1,7 +1,7 @@
 //! The `gpuspan` command.
 //!
 //! Imports point one way: `model`, then the pure `protocol`, `attribution` and `findings`, then
-//! the modules that do I/O, then `pipeline`, then `cli`.
+//! the modules that do I/O, then `pipeline`, then `cli`. `tests/test_layers.py` checks it.
 
 mod allocator;
 mod attribution;
