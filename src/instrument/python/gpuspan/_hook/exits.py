@@ -14,7 +14,7 @@ _FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file
 def _ours_first(environment: Any) -> None:
     """Launchers such as opentelemetry-instrument put their own sitecustomize before ours and
     then exec. Theirs would hide ours, whereas ours goes on to load theirs."""
-    folders = environment.get("PYTHONPATH", "").split(os.pathsep)
+    folders = os.fsdecode(environment.get("PYTHONPATH", "")).split(os.pathsep)
     if _FOLDER in folders[1:]:
         environment["PYTHONPATH"] = os.pathsep.join([_FOLDER, *(path for path in folders if path != _FOLDER)])
 
