@@ -14,9 +14,8 @@ from .binding import Bound
 from .jobs import CarryOut, begin, phase
 from .patching import warn_once
 from .work import Work, live_scope
-from .wrapping import around
+from .wrapping import Function, around
 
-Function = Callable[..., Any]
 MAX_TEXT_CHARS = 1024
 
 

@@ -9,9 +9,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from . import probe, threads
-from .binding import call_in
-from .work import live_scope
+from . import probe
+from .threads import as_helper, follow_pool
+from .work import Scope, live_scope
 
 _TAG_VARIABLE = "_GPUSPAN_TAG"
 _ARGUMENTS_BEFORE_ENV = 10
@@ -72,29 +72,15 @@ def patch_process(module: Any) -> None:
     module.BaseProcess.start = start
 
 
-def _follow(pool_class: Any, method: str, is_threaded: Callable[[Any], bool]) -> None:
-    original = getattr(pool_class, method)
-
-    @functools.wraps(original)
-    def submit(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        scope = live_scope()
-        if scope is None:
-            return original(self, *args, **kwargs)
-        carrier: Any = (threads.as_helper, scope) if is_threaded(self) else (_tagged, scope.tag)
-        if args:
-            args = (functools.partial(*carrier, args[0]), *args[1:])
-        elif "func" in kwargs:
-            kwargs["func"] = functools.partial(*carrier, kwargs["func"])
-        # Outside the scope, or a worker that the pool starts now would inherit it.
-        return call_in(None, original, self, *args, **kwargs)
-
-    setattr(pool_class, method, submit)
-
-
 def patch_pool(module: Any) -> None:
+    def carrier(pool: Any, scope: Scope) -> Callable[..., Any]:
+        if isinstance(pool, module.ThreadPool):
+            return functools.partial(as_helper, scope)
+        return functools.partial(_tagged, scope.tag)
+
     for method in ("apply_async", "_map_async", "imap", "imap_unordered"):
-        _follow(module.Pool, method, lambda pool: isinstance(pool, module.ThreadPool))
+        follow_pool(module.Pool, method, carrier)
 
 
 def patch_executor(module: Any) -> None:
-    _follow(module.ProcessPoolExecutor, "submit", lambda _: False)
+    follow_pool(module.ProcessPoolExecutor, "submit", lambda _, scope: functools.partial(_tagged, scope.tag))

@@ -80,19 +80,28 @@ def as_helper(scope: Scope, function: Callable[..., Any], /, *args: Any, **kwarg
         scope.work.release(item)
 
 
-def patch_executor(module: Any) -> None:
-    """This also covers `asyncio.to_thread` and `run_in_executor`."""
-    original = module.ThreadPoolExecutor.submit
+def follow_pool(pool_class: Any, method: str, carrier: Callable[[Any, Scope], Callable[..., Any]]) -> None:
+    """`method` takes a function to run. Within a job, what `carrier(pool, scope)` gives runs it."""
+    original = getattr(pool_class, method)
 
     @functools.wraps(original)
-    def submit(self: Any, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def submit(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         scope = live_scope()
         if scope is None:
-            return original(self, fn, *args, **kwargs)
-        # Outside the scope, or a thread that the pool starts now would inherit it.
-        return call_in(None, original, self, functools.partial(as_helper, scope, fn), *args, **kwargs)
+            return original(self, *args, **kwargs)
+        if args:
+            args = (functools.partial(carrier(self, scope), args[0]), *args[1:])
+        elif "func" in kwargs:
+            kwargs["func"] = functools.partial(carrier(self, scope), kwargs["func"])
+        # Outside the scope, or a worker that the pool starts now would inherit it.
+        return call_in(None, original, self, *args, **kwargs)
 
-    module.ThreadPoolExecutor.submit = submit
+    setattr(pool_class, method, submit)
+
+
+def patch_executor(module: Any) -> None:
+    """This also covers `asyncio.to_thread` and `run_in_executor`."""
+    follow_pool(module.ThreadPoolExecutor, "submit", lambda _, scope: functools.partial(as_helper, scope))
 
 
 class _Inheriting(Bound):
