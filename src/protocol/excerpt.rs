@@ -1,5 +1,6 @@
 //! The start of a body, kept only until it is known whether it tells of a failure.
 
+use super::bounded::keep;
 use super::failure;
 use crate::model::Failure;
 
@@ -10,7 +11,7 @@ pub struct Excerpt(Vec<u8>);
 
 impl Excerpt {
     pub fn feed(&mut self, bytes: &[u8]) {
-        self.0.extend_from_slice(&bytes[..bytes.len().min(MAX_BYTES - self.0.len())]);
+        keep(&mut self.0, bytes, MAX_BYTES);
     }
 
     /// Gives its memory back too, since thousands of streams may be open.

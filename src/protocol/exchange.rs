@@ -13,9 +13,9 @@ use super::gradio::bodies::{Asked, ConfigReader, PageSniffer, Said};
 use super::gradio::route::{self, Matched, Route};
 use super::gradio::streams::{Kind, Stream, rpc_ticket};
 use super::gradio::{Api, Site};
+use super::headers::{encoding, header};
 use super::json::Scanner;
-use super::request::{self, header};
-use super::{grpc, inference};
+use super::{grpc, inference, request};
 use crate::model::{
     Answer, Call, Digest, End, Fact, Failure, Function, GrpcStatus, MAX_NAME_BYTES, Nanos, QueueEvent,
     Request, Response, Role, SpanContext, SpanId, Via, clip,
@@ -109,7 +109,7 @@ impl Exchange {
         if let Some(call) = &mut self.inference {
             call.response_head(status, headers);
         }
-        let encoded = header(headers, "content-encoding").is_some_and(|encoding| encoding != "identity");
+        let encoded = encoding(headers).is_some();
         if status.is_server_error() && !encoded {
             self.reader = Reader::ServerError(Excerpt::default());
         }

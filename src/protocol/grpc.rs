@@ -7,7 +7,7 @@ use http::{HeaderMap, Version};
 use percent_encoding::percent_decode;
 
 use super::excerpt::Excerpt;
-use super::request::header;
+use super::headers::header;
 use crate::model::{Failure, GrpcStatus};
 
 /// A stream that load balancers keep open while nothing is being worked on.

@@ -3,6 +3,8 @@
 //! A join's ids come after its data, which may be gigabytes, so a prefix is not enough and
 //! a parser that builds strings is too much. This is no validator: garbage yields no values.
 
+use super::bounded;
+
 /// Longer strings are reported as [`Token::Other`].
 const MAX_TOKEN_BYTES: usize = 1024;
 /// Deeper values are passed over.
@@ -155,8 +157,7 @@ impl<P: Picker> Scanner<P> {
 
     /// Keeps one byte over the limit, which marks the token as too long.
     fn keep(&mut self, bytes: &[u8]) {
-        let room = (MAX_TOKEN_BYTES + 1).saturating_sub(self.token.len());
-        self.token.extend_from_slice(&bytes[..bytes.len().min(room)]);
+        bounded::keep(&mut self.token, bytes, MAX_TOKEN_BYTES + 1);
     }
 
     fn end_text(&mut self) {

@@ -1,5 +1,6 @@
 //! Bytes in, events out. No clock and no I/O: time is an argument.
 
+mod bounded;
 mod excerpt;
 pub mod exchange;
 pub mod failure;
@@ -7,6 +8,7 @@ pub mod failure;
 mod fuzz;
 pub mod gradio;
 pub mod grpc;
+mod headers;
 mod inference;
 mod json;
 pub mod kernel_name;

@@ -2,11 +2,12 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use http::header::{AsHeaderName, HOST, UPGRADE, USER_AGENT};
+use http::header::{HOST, UPGRADE, USER_AGENT};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, Version};
 
 use super::gradio::route::Matched;
+use super::headers::header;
 use super::privacy::redact_query;
 use super::{grpc, trace_context};
 use crate::model::{Expect, MAX_NAME_BYTES, MAX_TEXT_BYTES, Request, SpanContext, SpanId, TraceId, clip};
@@ -20,10 +21,6 @@ pub const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 pub const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 pub const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
-
-pub fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
-    headers.get(name)?.to_str().ok()
-}
 
 /// Continues the caller's trace, or starts `fresh_trace`.
 pub fn span_context(headers: &HeaderMap, fresh_trace: TraceId, span: SpanId) -> SpanContext {

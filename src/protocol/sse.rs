@@ -2,6 +2,8 @@
 //!
 //! Data is handed on in pieces and never collected, so a line may be of any length.
 
+use super::bounded::keep;
+
 const MAX_WORD_BYTES: usize = 32;
 
 #[derive(Debug, PartialEq)]
@@ -51,9 +53,9 @@ impl Splitter {
     fn part_of_line(&mut self, mut part: &[u8], emit: &mut impl FnMut(Piece<'_>)) {
         if self.field == Field::Name {
             let Some(colon) = memchr::memchr(b':', part) else {
-                return keep(&mut self.name, part);
+                return keep(&mut self.name, part, MAX_WORD_BYTES);
             };
-            keep(&mut self.name, &part[..colon]);
+            keep(&mut self.name, &part[..colon], MAX_WORD_BYTES);
             self.begin_value(emit);
             part = &part[colon + 1..];
         }
@@ -62,7 +64,7 @@ impl Splitter {
         }
         match self.field {
             Field::Data => emit(Piece::Data(part)),
-            Field::Event => keep(&mut self.event, part),
+            Field::Event => keep(&mut self.event, part, MAX_WORD_BYTES),
             Field::Name | Field::Ignored => {}
         }
     }
@@ -97,10 +99,6 @@ impl Splitter {
         self.name.clear();
         self.field = Field::Name;
     }
-}
-
-fn keep(word: &mut Vec<u8>, part: &[u8]) {
-    word.extend(part.iter().take(MAX_WORD_BYTES - word.len()));
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use super::bodies::Said;
 use crate::model::{Digest, End, Outcome, QueueEvent, Verdict};
+use crate::protocol::bounded::keep;
 use crate::protocol::excerpt::Excerpt;
 use crate::protocol::json::Scanner;
 use crate::protocol::privacy::Salt;
@@ -68,7 +69,7 @@ impl Stream {
         let mut splitter = std::mem::take(&mut self.splitter);
         splitter.feed(bytes, |piece| match piece {
             Piece::Data(data) if self.kind == Kind::McpSession && self.channel.is_none() => {
-                self.endpoint.extend(data.iter().take(MAX_ENDPOINT_BYTES - self.endpoint.len()));
+                keep(&mut self.endpoint, data, MAX_ENDPOINT_BYTES);
             }
             Piece::Data(data) => {
                 self.message.feed(data);

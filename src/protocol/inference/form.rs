@@ -3,6 +3,7 @@
 use memchr::memmem::{self, Finder};
 
 use crate::model::{MAX_NAME_BYTES, clip};
+use crate::protocol::bounded::keep;
 
 /// RFC 2046 allows 70.
 const MAX_BOUNDARY_BYTES: usize = 200;
@@ -37,20 +38,16 @@ impl Form {
             self.undecided.extend_from_slice(step);
             let mut start = 0;
             for at in self.delimiter.find_iter(&self.undecided) {
-                keep(&mut self.part, &self.undecided[start..at]);
+                keep(&mut self.part, &self.undecided[start..at], MAX_PART_BYTES);
                 self.model = self.model.take().or_else(|| model_in(&self.part));
                 self.part.clear();
                 start = at + length;
             }
             let decided = self.undecided.len().saturating_sub(length - 1).max(start);
-            keep(&mut self.part, &self.undecided[start..decided]);
+            keep(&mut self.part, &self.undecided[start..decided], MAX_PART_BYTES);
             self.undecided.drain(..decided);
         }
     }
-}
-
-fn keep(part: &mut Vec<u8>, bytes: &[u8]) {
-    part.extend_from_slice(&bytes[..bytes.len().min(MAX_PART_BYTES - part.len())]);
 }
 
 fn model_in(part: &[u8]) -> Option<String> {

@@ -17,8 +17,8 @@ use self::answer::{Answer, Framing};
 use self::form::Form;
 use self::message::Question;
 use self::route::{Api, Endpoint};
+use super::headers::{encoding, header};
 use super::json::Scanner;
-use super::request::header;
 use super::sse::Splitter;
 use crate::model::{Failure, Inference, Nanos};
 
@@ -123,8 +123,4 @@ impl Call {
         };
         is_proven.then_some((inference, failure))
     }
-}
-
-fn encoding(headers: &HeaderMap) -> Option<&str> {
-    header(headers, "content-encoding").filter(|encoding| *encoding != "identity")
 }
