@@ -2,17 +2,7 @@
 
 use serde::Serialize;
 
-use super::{DeviceNews, FinishedJob, Record, SpanId, TraceId};
-
-/// What attribution gives out.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Output {
-    Job(Box<FinishedJob>),
-    Device(DeviceNews),
-    /// Each incident comes again whenever more is known of it.
-    Incident(Box<Incident>),
-    Warning(String),
-}
+use super::{Record, SpanId, TraceId};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Incident {

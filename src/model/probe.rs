@@ -193,7 +193,7 @@ pub struct Activity {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(from = "Row", into = "Row")]
+#[serde(from = "Packed", into = "Packed")]
 pub struct Operation {
     pub tag: Tag,
     pub detail: u64,
@@ -202,16 +202,16 @@ pub struct Operation {
 }
 
 /// Tag, detail, launch time, delay until the start, duration: recordings are mostly these.
-type Row = (Tag, u64, Nanos, Nanos, Nanos);
+type Packed = (Tag, u64, Nanos, Nanos, Nanos);
 
-impl From<Row> for Operation {
-    fn from((tag, detail, launched, delay, duration): Row) -> Self {
+impl From<Packed> for Operation {
+    fn from((tag, detail, launched, delay, duration): Packed) -> Self {
         let start = launched.saturating_add(delay);
         Self { tag, detail, launched, ran: Window::new(start, start.saturating_add(duration)) }
     }
 }
 
-impl From<Operation> for Row {
+impl From<Operation> for Packed {
     fn from(op: Operation) -> Self {
         let launched = op.launched.min(op.ran.start);
         (op.tag, op.detail, launched, op.ran.start - launched, op.ran.len())

@@ -1,4 +1,4 @@
-//! Limits on text that comes from users.
+//! Text for people: limits on what comes from users, and figures in words.
 
 /// Longest name: a function, a user, an exception type.
 pub const MAX_NAME_BYTES: usize = 128;
@@ -10,9 +10,8 @@ pub fn clip(text: &str, limit: usize) -> String {
     if text.len() <= limit {
         return text.to_owned();
     }
-    let room = limit.saturating_sub('…'.len_utf8());
-    let end = (0..=room).rev().find(|&at| text.is_char_boundary(at));
-    format!("{}…", &text[..end.unwrap_or(0)])
+    let end = text.floor_char_boundary(limit.saturating_sub('…'.len_utf8()));
+    format!("{}…", &text[..end])
 }
 
 /// `text` with whatever could steer a terminal written as an escape.
@@ -27,6 +26,11 @@ pub fn printable(text: &str) -> String {
         }
     }
     shown
+}
+
+/// Milliseconds, for people.
+pub fn duration(ms: f64) -> String {
+    if ms < 1000.0 { format!("{ms:.1} ms") } else { format!("{:.2} s", ms / 1000.0) }
 }
 
 /// A size for people: "512 B", "310 MiB", "17.4 GiB".

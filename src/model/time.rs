@@ -15,11 +15,6 @@ pub fn millis(nanos: f64) -> f64 {
     nanos.round() / MILLISECOND as f64
 }
 
-/// Milliseconds, for people.
-pub fn duration(ms: f64) -> String {
-    if ms < 1000.0 { format!("{ms:.1} ms") } else { format!("{:.2} s", ms / 1000.0) }
-}
-
 /// A half-open stretch of time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
