@@ -16,6 +16,10 @@ const UNHEARD_LIFE: Nanos = 600 * SECOND;
 const STREAM_GRACE: Nanos = 2 * SECOND;
 /// A client that leaves may be about to cancel, and a cancelled job may have completed.
 const SECOND_THOUGHTS: Nanos = 300 * MILLISECOND;
+/// A broken connection or a last word is at most this far from the exit that it belongs to.
+const EXIT_REACH: Nanos = 3 * SECOND;
+/// The error's type when the app broke the connection off.
+const RESET: &str = "upstream_reset";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Ending {
@@ -45,6 +49,10 @@ impl Ending {
 
     pub fn crash(at: Nanos) -> Self {
         Self { incomplete: true, ..Self::new(at, Outcome::Crashed) }
+    }
+
+    fn is_reset(&self) -> bool {
+        self.error_type.as_deref() == Some(RESET)
     }
 }
 
@@ -150,13 +158,10 @@ impl<'a> View<'a> {
     pub fn ending(&self) -> Option<Ending> {
         let Some(exited_at) = self.job.app_exited_at else { return self.own_ending() };
         Some(match self.own_ending() {
-            Some(ending)
-                if ending.error_type.as_deref() == Some("upstream_reset")
-                    && ending.at + 3 * SECOND > exited_at =>
-            {
+            Some(ending) if ending.is_reset() && ending.at + EXIT_REACH > exited_at => {
                 Ending { outcome: Some(Outcome::Crashed), error_type: None, ..ending }
             }
-            Some(ending) if ending.outcome.is_some() && ending.final_at <= exited_at + 3 * SECOND => ending,
+            Some(ending) if ending.outcome.is_some() && ending.final_at <= exited_at + EXIT_REACH => ending,
             // The app took with it the jobs that were still waiting for it.
             _ => Ending::crash(exited_at),
         })
@@ -234,7 +239,7 @@ impl<'a> View<'a> {
         let progress = response.inference.as_ref().map(|inference| inference.progress);
         match (response.end, response.status) {
             (End::Unreachable, _) => Ending::failure(at, "upstream_unreachable"),
-            (End::Broken, _) => Ending::failure(at, "upstream_reset"),
+            (End::Broken, _) => Ending::failure(at, RESET),
             (_, None | Some(200)) if is_grpc => grpc_ending(at, response),
             // Gradio's queue is full.
             (_, Some(503)) if joins => Ending::new(at, Outcome::Rejected),
@@ -269,8 +274,7 @@ fn grpc_ending(at: Nanos, response: &Response) -> Ending {
 
 /// The wire knows what the client got; the hook knows what the function did.
 fn reconcile(wire: Ending, hook: Ending) -> Ending {
-    let connection_died =
-        wire.outcome == Some(Outcome::Crashed) || wire.error_type.as_deref() == Some("upstream_reset");
+    let connection_died = wire.outcome == Some(Outcome::Crashed) || wire.is_reset();
     match (wire.outcome, hook.outcome) {
         (_, None) if connection_died => Ending::crash(wire.at),
         (_, None) => Ending { incomplete: true, ..wire },

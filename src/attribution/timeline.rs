@@ -101,6 +101,11 @@ impl Timeline {
         self.usage.get(&owner)
     }
 
+    /// Of those of `owners` that have used the GPU.
+    pub fn usages(&self, owners: &[Tag]) -> impl Iterator<Item = &Usage> {
+        owners.iter().filter_map(|owner| self.usage(*owner))
+    }
+
     pub fn is_in_flight(&self, owner: Tag) -> bool {
         self.in_flight.contains(&owner)
     }

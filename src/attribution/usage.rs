@@ -78,7 +78,7 @@ impl Usage {
         }
     }
 
-    /// Adds work that ran after this one.
+    /// Adds work that ran after this one, but for `blocked` and the log, which are read work by work.
     pub fn absorb(&mut self, other: &Self) {
         for (device, time) in &other.busy {
             *self.busy.entry(*device).or_default() += time;

@@ -57,8 +57,14 @@ impl Case {
         !self.was_raised()
     }
 
+    /// Whether the probe saw the allocation fail, and so who held the memory at that instant.
+    pub fn is_witnessed(&self) -> bool {
+        self.scene.is_some()
+            && (self.sources.contains(&Source::Allocator) || self.sources.contains(&Source::Driver))
+    }
+
     /// How much its scene is worth.
-    pub fn rank(&self) -> u8 {
+    fn rank(&self) -> u8 {
         match &self.scene {
             Some(_) if self.sources.contains(&Source::Allocator) => 4,
             Some(_) if self.sources.contains(&Source::Driver) => 3,

@@ -35,7 +35,8 @@ pub struct Dossier {
     pub victim_count: u64,
     is_changed: bool,
     is_exported: bool,
-    /// As it was at the first report. The victim whose child it is uses it too, or a step of the wall clock would part them.
+    /// As it was at the first report. The victim whose child it is uses it too, or a step of the
+    /// wall clock would part them.
     unix_offset: Option<i64>,
     /// What has been printed: the count of victims, and whether the death.
     announced: Option<(u64, bool)>,
@@ -175,7 +176,7 @@ impl Dossier {
         }
         let any_victim = |test: &dyn Fn(&Victim) -> bool| later.victims.iter().any(test);
         if any_victim(&|victim| self.has_victim(victim.party.span_id)) {
-            return next.rank() <= 2 || self.cause() == later.cause();
+            return !next.is_witnessed() || self.cause() == later.cause();
         }
         let at_once = apart <= 2 * NEARBY && any_victim(&|victim| victim.opened_at <= case.at);
         let main = |dossier: &Self| {
@@ -187,7 +188,7 @@ impl Dossier {
         let same_culprit = self.cause() == later.cause() && main(self).is_some() && main(self) == main(later);
         let each_other =
             self.cause() == later.cause() && any_victim(&|victim| self.blames(victim.party.span_id));
-        let same_words = next.rank() <= 2 && case.could_be(next);
+        let same_words = !next.is_witnessed() && case.could_be(next);
         let both_nobodys = self.victims.is_empty()
             && later.victims.is_empty()
             && self.cause() == later.cause()
@@ -267,7 +268,7 @@ impl Dossier {
     /// What each victim's span is to say. Each keeps its own figures when it joins an incident.
     pub fn involvements(&self, joined: Option<&Self>) -> Vec<(SpanId, Involvement)> {
         let incident = joined.unwrap_or(self);
-        let story = if self.case.rank() >= 3 { self } else { incident };
+        let story = if self.case.is_witnessed() { self } else { incident };
         let each = self.victims.iter().map(|victim| {
             let mut attributes = story.attributes(Some(&victim.party));
             attributes.set(attr::INCIDENT_ID, incident.id.to_string());

@@ -220,7 +220,7 @@ impl Incidents {
 
     /// Nothing failed with it: the app went on, or is dying.
     fn open_alone(&mut self, mut case: Case, roster: &impl Roster) {
-        let is_text = case.rank() <= 2;
+        let is_text = !case.is_witnessed();
         let is_echo = |known: &Dossier| {
             known.case.asks_as_much_as(&case) == Some(true)
                 && known.case.distance_from(case.at) < ECHO

@@ -132,11 +132,10 @@ impl Jobs {
         if job.session().is_some_and(|session| self.listeners.contains_key(&session)) {
             job.queue.heard_at.get_or_insert(at.min(job.opened_at));
         }
-        let (mine, others) = std::mem::take(&mut self.early)
+        let (mine, others): (VecDeque<_>, _) = std::mem::take(&mut self.early)
             .into_iter()
             .partition(|(_, event)| ticket_of(event) == Some(ticket));
         self.early = others;
-        let mine: VecDeque<_> = mine;
         mine.into_iter().for_each(|(at, event)| self.queue_event(at, event));
     }
 

@@ -15,6 +15,8 @@ use crate::model::{
 const MAX_OVERHEAD: u64 = 2 * GIB;
 const REQUESTS_IN_CURVE: usize = 6;
 const FULL_PERCENT: u64 = 95;
+const CACHE: &str = "PyTorch's cache (reserved, not allocated)";
+const STRANGERS_OR_LIBRARIES: &str = "other processes, or other libraries in the app";
 
 #[derive(Clone, Debug, Default)]
 pub struct Scene {
@@ -108,11 +110,7 @@ impl Scene {
             Holder::new(HolderKind::Cached, CACHE, cached.unwrap_or(0)),
         ];
         let rest = in_use.unwrap_or(0).saturating_sub(reserved);
-        holders.extend(split_rest(
-            rest,
-            HolderKind::Untagged,
-            "other processes, or other libraries in the app",
-        ));
+        holders.extend(split_rest(rest, HolderKind::Untagged, STRANGERS_OR_LIBRARIES));
         Self {
             requested: figures.requested_bytes,
             capacity: figures.capacity_bytes,
@@ -156,8 +154,6 @@ impl Scene {
         self
     }
 }
-
-const CACHE: &str = "PyTorch's cache (reserved, not allocated)";
 
 fn ranked(mut holders: Vec<Holder>) -> Vec<Holder> {
     holders.retain(|holder| holder.bytes > 0);
@@ -225,7 +221,7 @@ impl Card {
         let unlisted = self.used(at).map_or(rest, |used| used.saturating_sub(listed));
         holders.extend(match own.follows_driver() && unlisted >= rest / 2 {
             true => split_rest(rest, HolderKind::Process, "processes that are not visible from here"),
-            false => split_rest(rest, HolderKind::Untagged, "other processes, or other libraries in the app"),
+            false => split_rest(rest, HolderKind::Untagged, STRANGERS_OR_LIBRARIES),
         });
         Scene {
             capacity,

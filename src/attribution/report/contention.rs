@@ -2,8 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::device::rounded;
-use super::{MAX_LINKS, Sources, gradio_names, link};
+use super::{MAX_LINKS, Sources, gradio_names, link, rounded};
 use crate::attribution::devices::DeviceUsage;
 use crate::attribution::job::{Job, JobRef};
 use crate::attribution::lifecycle::View;

@@ -1,6 +1,6 @@
 //! The whole device while a job ran.
 
-use super::Sources;
+use super::{Sources, contention, rounded};
 use crate::attribution::devices::DeviceUsage;
 use crate::attribution::job::Job;
 use crate::attribution::usage::Usage;
@@ -31,7 +31,7 @@ pub fn add(job: &Job, usage: &Usage, running: Window, sources: &Sources<'_>, spa
     let used = devices.iter().enumerate().filter(|(place, (own_ns, ..))| *place == 0 || *own_ns > 0.0);
     let used: Vec<_> = used.map(|(_, (_, _, info, figures))| (*info, *figures)).collect();
     add_energy(&used, running, &mut span.attributes);
-    super::contention::add_neighbours(&used, running, span);
+    contention::add_neighbours(&used, running, span);
     for (info, figures) in used {
         if let Some(at) = figures.throttled_at {
             let mut attributes = Attributes::default();
@@ -52,10 +52,6 @@ pub fn add(job: &Job, usage: &Usage, running: Window, sources: &Sources<'_>, spa
         }
     }
     (figures.utilization.time as f64 >= MIN_COVERAGE * running.len() as f64).then_some(figures.estimate_ns)
-}
-
-pub fn rounded(value: f64) -> f64 {
-    (value * 1000.0).round() / 1000.0
 }
 
 fn add_energy(used: &[(&DeviceInfo, &DeviceUsage)], running: Window, attributes: &mut Attributes) {

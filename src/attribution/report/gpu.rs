@@ -17,7 +17,7 @@ const TOP_KERNELS: usize = 10;
 
 pub fn total_usage(view: &View<'_>, timeline: &Timeline) -> Usage {
     let mut total = Usage::default();
-    view.job.works.iter().filter_map(|tag| timeline.usage(*tag)).for_each(|usage| total.absorb(usage));
+    timeline.usages(&view.job.works).for_each(|usage| total.absorb(usage));
     total
 }
 

@@ -22,7 +22,7 @@ pub fn lanes(view: &View<'_>, whole: Window, sources: &Sources<'_>) -> Lanes {
     let within = |window: Window| window.overlap(whole).map(|part| (offset(part.start), offset(part.end)));
     let running = view.running();
     let queued_at = job.hook.queued_at.or(job.answers_later().then(|| job.submitted_at()));
-    let usages = || job.works.iter().filter_map(|tag| sources.timeline.usage(*tag));
+    let usages = || sources.timeline.usages(&job.works);
     let listed = |all: &mut dyn Iterator<Item = &Periods>| {
         let periods = all.flat_map(|periods| &periods.list);
         periods
@@ -42,7 +42,7 @@ pub fn lanes(view: &View<'_>, whole: Window, sources: &Sources<'_>) -> Lanes {
 pub fn kernel_log(job: &Job, start: Nanos, sources: &Sources<'_>) -> Option<KernelLog> {
     let mut log = KernelLog::default();
     let (mut names, mut devices) = (HashMap::new(), HashMap::new());
-    for usage in job.works.iter().filter_map(|tag| sources.timeline.usage(*tag)) {
+    for usage in sources.timeline.usages(&job.works) {
         log.omitted += usage.unlogged;
         for item in &usage.log {
             let kind = match item.kind {
@@ -72,8 +72,7 @@ pub fn live(view: &View<'_>, now: Nanos, unix_offset: i64, sources: &Sources<'_>
     let (job, ended_at) = (view.job, view.ended_at(now));
     let whole = Window::new(job.opened_at, ended_at.unwrap_or(now));
     let party = party(view, sources.functions);
-    let usages = job.works.iter().filter_map(|tag| sources.timeline.usage(*tag));
-    let busy_ns: Nanos = usages.map(|usage| usage.busy_ns()).sum();
+    let busy_ns: Nanos = sources.timeline.usages(&job.works).map(|usage| usage.busy_ns()).sum();
     let known = view.all.iter().filter(|work| work.memory.is_known());
     LiveJob {
         trace_id: party.trace_id,

@@ -23,7 +23,7 @@ use super::routes::{self, Routes};
 use super::slots::Slots;
 use super::timeline::Timeline;
 use crate::model::{
-    Attributes, Digest, Function, Link, Mark, Nanos, Outcome, Party, SECOND, Span, Window, attr,
+    Attributes, Digest, FailureKind, Function, Link, Mark, Nanos, Outcome, Party, SECOND, Span, Window, attr,
 };
 
 /// A job starts with its upload if it follows this closely. A longer pause is the user's.
@@ -76,7 +76,8 @@ pub fn span(view: &View<'_>, ending: &Ending, sources: &Sources<'_>, routes: &mu
     }
     span.failed = ending.outcome.is_some_and(Outcome::is_failure);
     if span.failed {
-        let fallback = if ending.outcome == Some(Outcome::Crashed) { "app_crashed" } else { "_OTHER" };
+        let fallback =
+            if ending.outcome == Some(Outcome::Crashed) { FailureKind::Crash.error_type() } else { "_OTHER" };
         span.attributes.set(attr::ERROR_TYPE, ending.error_type.as_deref().unwrap_or(fallback));
     }
     if !is_job {
@@ -160,6 +161,10 @@ pub fn party(view: &View<'_>, functions: &FunctionNames) -> Party {
         user,
         input: memory::input_in_words(view),
     }
+}
+
+fn rounded(value: f64) -> f64 {
+    (value * 1000.0).round() / 1000.0
 }
 
 fn link(target: &JobRef, kind: &str) -> Link {
