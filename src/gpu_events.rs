@@ -111,7 +111,8 @@ impl<T> EventTimer<T> {
         self.time_with(stream, || label, launch)
     }
 
-    /// Makes no label during a capture, when nothing runs.
+    /// Makes no label during a capture, when nothing runs. The check in [`Self::record`] comes too
+    /// late for that: a label that was made after the first event would be timed with the launch.
     pub(crate) fn time_with<R>(
         &self,
         stream: &CudaStream,
@@ -157,6 +158,11 @@ impl<T> EventTimer<T> {
         finished
     }
 
+    /// The least `key` among unfinished timings.
+    pub(crate) fn least_pending(&self, key: impl Fn(&T) -> u64) -> Option<u64> {
+        self.state().pending.iter().map(|(_, label)| key(label)).min()
+    }
+
     /// # Safety
     /// `stream` must be alive, or null for the default stream.
     pub(crate) unsafe fn start(&self, stream: CUstream) -> Option<Pair> {
@@ -186,6 +192,9 @@ impl<T> EventTimer<T> {
     }
 
     /// Refuses during a capture: the event would become a node of the app's graph.
+    ///
+    /// # Safety
+    /// As for [`Self::start`], and `event` must be one of this timer's.
     unsafe fn record(&self, event: CUevent, stream: CUstream) -> bool {
         // SAFETY: the event is ours and the caller vouches for the stream.
         let recorded = self.context.enter(|| unsafe {
@@ -232,11 +241,6 @@ impl<T> EventTimer<T> {
 
     pub(crate) fn context_id(&self) -> u64 {
         self.context.id
-    }
-
-    /// The least `key` among unfinished timings.
-    pub(crate) fn least_pending(&self, key: impl Fn(&T) -> u64) -> Option<u64> {
-        self.state().pending.iter().map(|(_, label)| key(label)).min()
     }
 }
 
