@@ -1,6 +1,7 @@
 """Ten million kernels on a real GPU: PYTHONPATH=tests python benches/soak_kernels.py [TIMING]
 
-Prints the memory of the sidecar and of the app, and the time so far, after each tenth.
+Prints the memory of the sidecar and of the app, and the time so far, after each tenth. It exits with 1
+if a kernel is lost, memory grows in the second half, or the time does not grow in proportion.
 """
 
 import sys
@@ -16,10 +17,13 @@ from support.usage import resident_mib
 REQUESTS_IN_A_TENTH = 20
 KERNELS_IN_A_REQUEST = 50_000
 KERNEL_MS = 0.001
+MAX_GROWTH_MIB = 10
+# Of the whole, over its first tenth.
+MAX_TIME_RATIO = 12
 
 
-def main() -> None:
-    lines = []
+def main() -> int:
+    lines, seconds, sizes = [], [], []
     with Rig() as rig:
         options = ["--timing", *(sys.argv[1:] or ["auto"])]
         sidecar = rig.serve(lambda port: app_command("gpu_app.py", port), options=options)
@@ -34,12 +38,17 @@ def main() -> None:
                 kernels[job["gpu.time.method"]] += job.attributes.get("gpu.kernel.count", 0)
                 incomplete += "gpuspan.incomplete" in job
             ours, apps = map(resident_mib, pids)
+            seconds.append(time.monotonic() - began)
+            sizes.append((ours, apps))
             lines.append(
-                f"{kernels.total():>10,} kernels, {time.monotonic() - began:5.1f} s,"
+                f"{kernels.total():>10,} kernels, {seconds[-1]:5.1f} s,"
                 f" sidecar {ours:5.1f} MiB, app {apps:6.1f} MiB"
             )
     print(*lines, f"by method: {dict(kernels)}; incomplete jobs: {incomplete}", sep="\n")
+    is_whole = kernels.total() == 10 * REQUESTS_IN_A_TENTH * KERNELS_IN_A_REQUEST and not incomplete
+    is_flat = all(size[-1] - max(size[:5]) < MAX_GROWTH_MIB for size in zip(*sizes, strict=True))
+    return 0 if is_whole and is_flat and seconds[-1] < MAX_TIME_RATIO * seconds[0] else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -16,11 +16,11 @@ from support.usage import resident_mib
 
 
 class Pair:
-    def __init__(self, rig, doubles, gpu="13"):
+    def __init__(self, rig, doubles, gpu="13", timing="kernels"):
         self._rig, self._port = rig, free_port()
         self._environment = gpu_environment(rig, doubles, gpu)
         self.start_proxy()
-        command = [GPUSPAN, "exec", "--timing", "kernels", "--", *app_command("link_app.py", self._port)]
+        command = [GPUSPAN, "exec", "--timing", timing, "--", *app_command("link_app.py", self._port)]
         self.app = rig.start(command, **self._environment)
         self.app.wait_until(lambda: is_listening(self._port))
         self._users = ThreadPoolExecutor()
@@ -102,6 +102,32 @@ def test_without_its_sidecar_the_app_neither_slows_nor_grows(rig, doubles, gpu, 
     pair.await_measuring()
     eventually(lambda: pair.lost_records() >= 10_000 * len(late))
     pair.proxy.wait_for(r"lost so far: .* [1-9]\d* records in the probe")
+
+
+@pytest.mark.parametrize("gpu", ["13", REAL])
+def test_an_app_that_is_sampled_may_fork_lose_its_sidecar_and_exit_in_mid_kernel(rig, doubles, gpu):
+    pair = Pair(rig, doubles, gpu, "auto")
+
+    def await_sampling():
+        eventually(lambda: pair.job("/spin?count=10000&ms=0.002")["gpu.time.method"] == "sampled", 60)
+
+    await_sampling()
+    job = pair.job("/fork?count=8")
+    assert job.answer.json()["statuses"] == [0] * 8
+    assert job["gpu.time.method"] in ("sampled", "events")
+
+    await_sampling()
+    pair.proxy.popen.kill()
+    for _ in range(10):
+        pair.direct("/spin?count=10000&ms=0.002")
+    pair.start_proxy()
+    eventually(pair.lost_records)
+
+    await_sampling()
+    finish = pair.begin("/leave?how=exit")
+    assert pair.app.popen.wait(10) == 0
+    job = finish()
+    assert (job.outcome, job["gpuspan.incomplete"]) == ("crashed", True)
 
 
 def test_a_job_whose_end_meets_a_full_queue_still_comes_out(rig, doubles):

@@ -12,8 +12,8 @@ def method(job):
     return job["gpu.time.method"]
 
 
-def until_sampled(app):
-    return eventually(lambda: method(run(app, "plain", *STORM)) == "sampled", 60)
+def until_sampled(app, order=("plain", *STORM)):
+    return eventually(lambda: method(run(app, *order)) == "sampled", 60)
 
 
 def assert_never_sampled(app, *order):
@@ -44,13 +44,23 @@ def test_a_storm_of_launches_is_counted_until_something_new_comes(rig, doubles, 
 
 
 @pytest.mark.parametrize("gpu", ["13", REAL])
-def test_a_known_kernel_that_turns_long_is_not_reported_short(rig, doubles, gpu):
+@pytest.mark.parametrize("function", ["plain", "read_back"])
+def test_a_known_kernel_that_turns_long_is_not_reported_short(rig, doubles, gpu, function):
     app = serve(rig, doubles, gpu)
     until_sampled(app)
-    job = run(app, "plain", 5, 40)
+    job = run(app, function, 5, 40)
     assert (method(job), job["gpuspan.probe.paused"]) == ("events", True)
     assert job["gpu.time_ms"] >= 200
     assert_exact(run(app, "plain", 5, 40), 5, 40)
+
+
+@pytest.mark.parametrize("gpu", ["13", REAL])
+def test_nor_is_one_that_turns_short_reported_long(rig, doubles, gpu):
+    app = serve(rig, doubles, gpu)
+    until_sampled(app, ("storm_then", STORM[0], 100))
+    job = run(app, "storm_then", 10, 1)
+    assert (method(job), job["gpuspan.probe.paused"]) == ("events", True)
+    assert method(run(app, "storm_then", 10, 1)) == "kernels"
 
 
 @pytest.mark.parametrize("gpu", ["13", REAL])

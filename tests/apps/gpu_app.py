@@ -48,6 +48,22 @@ def plain_then_copy(count, ms):
 
 
 @served
+def read_back(count, ms):
+    """Nothing waits for the kernels but the copy."""
+    for _ in range(count):
+        kernels.launch(ms)
+    kernels.copy_to_device(1 << 10)
+
+
+@served
+def storm_then(count, ms):
+    """Ends with a kernel whose shape no other has, and whose length is not part of it."""
+    kernels.spin(count, 0.002)
+    kernels.launch(ms, blocks=2)
+    kernels.spin(0, 0)
+
+
+@served
 def graph(count, ms):
     kernels.spin_in_graph(count // 2, ms, replays=2, while_capturing=lambda: time.sleep(0.2))
 

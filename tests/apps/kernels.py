@@ -35,10 +35,10 @@ def use(ordinal=0):
     return _driver()
 
 
-def launch(ms, stream=None, ordinal=0):
+def launch(ms, stream=None, ordinal=0, blocks=1):
     nanos = c_uint64(round(ms * 1e6))
     arguments = (c_void_p * 1)(ctypes.addressof(nanos))
-    check(use(ordinal).cuLaunchKernel(_load(ordinal)[1], 1, 1, 1, 1, 1, 1, 0, stream, arguments, None))
+    check(use(ordinal).cuLaunchKernel(_load(ordinal)[1], blocks, 1, 1, 1, 1, 1, 0, stream, arguments, None))
 
 
 def spin(count, ms, ordinal=0):

@@ -6,13 +6,19 @@ use super::{Sources, party};
 use crate::attribution::job::Job;
 use crate::attribution::lifecycle::View;
 use crate::attribution::timeline::Kind;
-use crate::attribution::usage::Periods;
+use crate::attribution::usage::{Periods, Usage};
 use crate::model::{JobState, KernelLog, KernelRun, Lanes, LiveJob, Nanos, Window, millis};
 
 /// Its login, or else its session, or else its address.
 pub fn user(job: &Job) -> Option<String> {
     let address = || job.request.as_ref().map(|request| request.client.to_string());
     job.user().or_else(|| job.session().map(String::from)).or_else(address)
+}
+
+/// Without forecasts that have proved wrong.
+fn usages<'a>(job: &'a Job, sources: &'a Sources<'_>) -> impl Iterator<Item = &'a Usage> {
+    let all = sources.timeline.usages(&job.works);
+    all.filter(|usage| !(usage.is_sampled && job.gpu.coverage.paused))
 }
 
 /// `whole` is the job's span, or as much of it as has passed.
@@ -22,7 +28,6 @@ pub fn lanes(view: &View<'_>, whole: Window, sources: &Sources<'_>) -> Lanes {
     let within = |window: Window| window.overlap(whole).map(|part| (offset(part.start), offset(part.end)));
     let running = view.running();
     let queued_at = job.hook.queued_at.or(job.answers_later().then(|| job.submitted_at()));
-    let usages = || sources.timeline.usages(&job.works);
     let listed = |all: &mut dyn Iterator<Item = &Periods>| {
         let periods = all.flat_map(|periods| &periods.list);
         periods
@@ -34,15 +39,15 @@ pub fn lanes(view: &View<'_>, whole: Window, sources: &Sources<'_>) -> Lanes {
     Lanes {
         queued: queued_at.and_then(|at| within(Window::new(at, running.map_or(whole.end, |ran| ran.start)))),
         running: running.and_then(within),
-        busy: listed(&mut usages().map(|usage| &usage.periods)),
-        blocked: listed(&mut usages().map(|usage| &usage.blocked)),
+        busy: listed(&mut usages(job, sources).map(|usage| &usage.periods)),
+        blocked: listed(&mut usages(job, sources).map(|usage| &usage.blocked)),
     }
 }
 
 pub fn kernel_log(job: &Job, start: Nanos, sources: &Sources<'_>) -> Option<KernelLog> {
     let mut log = KernelLog::default();
     let (mut names, mut devices) = (HashMap::new(), HashMap::new());
-    for usage in sources.timeline.usages(&job.works) {
+    for usage in usages(job, sources) {
         log.omitted += usage.unlogged;
         for item in &usage.log {
             let kind = match item.kind {

@@ -1,8 +1,8 @@
 //! CUPTI's functions and record layouts, as far as they are the same in CUDA 12 and 13.
 //!
 //! cudarc's loader can pick a second copy or panic, and its enums are closed to values from
-//! newer libraries, so the symbols are resolved here with plain integers. Tests pin every
-//! number to cudarc's bindings.
+//! newer libraries, so the symbols are resolved here with plain integers. Tests pin the
+//! numbers to cudarc's bindings, where those of CUDA 12.0 have them.
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -22,6 +22,8 @@ pub const KIND_CONCURRENT_KERNEL: u32 = 10;
 pub const KIND_PEER_MEMCPY: u32 = 22;
 pub const DOMAIN_DRIVER: u32 = 1;
 pub const PER_THREAD_BUFFERS: u32 = 9;
+/// `cuCtxGetCurrent`.
+pub const GET_CONTEXT: u32 = 304;
 
 /// The driver functions that start kernels, graphs and copies. The runtime goes through them.
 pub fn driver_launch_ids() -> impl Iterator<Item = u32> {
@@ -214,6 +216,7 @@ mod tests {
 
     #[test]
     fn numbers_match_nvidias() {
+        assert_eq!(GET_CONTEXT, CUPTI_DRIVER_TRACE_CBID_cuCtxGetCurrent as u32);
         use CUpti_driver_api_trace_cbid::*;
 
         assert_eq!(KIND_MEMCPY, Kind::CUPTI_ACTIVITY_KIND_MEMCPY as u32);

@@ -19,21 +19,20 @@ const MAX_BINDS_PER_THREAD: usize = 65_536;
 #[derive(Clone, Copy)]
 pub enum Note {
     Launched(Launch),
-    Bound {
-        thread: [u32; 2],
-        tag: u64,
-        at: u64,
-    },
-    Ended {
-        owner: u64,
-        at: u64,
-    },
-    /// A thread waited for the device while launches were only counted. `nanos` of that are the device's doing.
-    Waited {
-        since: u64,
-        at: u64,
-        nanos: u64,
-    },
+    Bound { thread: [u32; 2], tag: u64, at: u64 },
+    Ended { owner: u64, at: u64 },
+    Waited(Wait),
+}
+
+/// A wait for the device, behind launches that were only counted.
+#[derive(Clone, Copy)]
+pub struct Wait {
+    pub since: u64,
+    pub at: u64,
+    /// The part of it that is the device's doing.
+    pub nanos: u64,
+    /// Whether it was for all that had been launched.
+    pub is_for_all: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -54,7 +53,7 @@ impl Note {
         let (Self::Launched(Launch { at, .. })
         | Self::Bound { at, .. }
         | Self::Ended { at, .. }
-        | Self::Waited { at, .. }) = self;
+        | Self::Waited(Wait { at, .. })) = self;
         *at
     }
 }
@@ -89,7 +88,7 @@ impl Launches {
                     binds.push((at, tag));
                 }
             }
-            Note::Ended { .. } | Note::Waited { .. } => {}
+            Note::Ended { .. } | Note::Waited(_) => {}
         }
     }
 

@@ -67,7 +67,11 @@ pub unsafe extern "C" fn gpuspan_send(json: *const c_char, ended: u64) {
 /// Records a CUDA event on the default stream. Null if the app is not using CUDA.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpuspan_timer_start() -> *mut c_void {
-    let started = contained(|| Session::get_or_start()?.timers.start());
+    let started = contained(|| {
+        let session = Session::get_or_start()?;
+        let _visit = session.sampling.gate.visit()?;
+        session.timers.start()
+    });
     started.map_or(std::ptr::null_mut(), |started| Box::into_raw(Box::new(started)).cast())
 }
 
@@ -79,7 +83,12 @@ pub extern "C" fn gpuspan_timer_start() -> *mut c_void {
 pub unsafe extern "C" fn gpuspan_timer_stop(started: *mut c_void, tag: u64) {
     // SAFETY: the caller hands back the box.
     let started = unsafe { Box::from_raw(started.cast::<timers::Started>()) };
-    with_session(|session| session.timers.stop(*started, tag));
+    with_session(|session| {
+        // Two events are a smaller loss than a call to CUDA while CUPTI is finalized.
+        if let Some(_visit) = session.sampling.gate.visit() {
+            session.timers.stop(*started, tag);
+        }
+    });
 }
 
 /// Leaves CUPTI to the app's own profiler (`1`), or takes it back (`0`).

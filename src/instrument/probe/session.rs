@@ -25,7 +25,7 @@ const MAX_NOTES: usize = 65_536;
 const MAX_COMMANDS: usize = 8192;
 /// More than the jobs that the sidecar keeps open.
 const MAX_LATE_ENDINGS: usize = 65_536;
-/// The most that the app waits for the worker, at its exit or when its profiler starts.
+/// The most that the app waits for the worker at its exit.
 const WORKER_PATIENCE: Duration = Duration::from_millis(500);
 
 static SESSION: AtomicPtr<Session> = AtomicPtr::new(ptr::null_mut());
@@ -142,11 +142,12 @@ impl Session {
     }
 
     pub fn launched(&self, correlation: u32, shape: Option<shapes::Shape>) {
-        if self.sampling.is_counting() && !self.sampling.can_forecast(shape) {
+        let tag = self.tag();
+        if self.sampling.is_counting() && (tag == 0 || !self.sampling.can_forecast(shape)) {
             self.resume_tracing();
         }
         let is_traced = self.sampling.is_tracing();
-        self.note(Note::Launched(Launch { correlation, tag: self.tag(), at: os::now(), shape, is_traced }));
+        self.note(Note::Launched(Launch { correlation, tag, at: os::now(), shape, is_traced }));
     }
 
     pub fn report_shortage(&'static self, device: u32, requested: u64, room: Option<Room>, memory: Memory) {

@@ -6,18 +6,16 @@ use std::ptr;
 
 use cudarc::driver::result::ctx;
 
-use crate::cupti::{self, CallbackData, Cupti, SUCCESS};
+use crate::cupti::{self, CallbackData, Cupti, GET_CONTEXT, SUCCESS};
 use crate::sampling::{self, Sampling, shapes};
 use crate::session::Session;
 use crate::{allocations, buffers, contained, os};
 
 const KINDS: [u32; 3] = [cupti::KIND_CONCURRENT_KERNEL, cupti::KIND_MEMCPY, cupti::KIND_PEER_MEMCPY];
 const MAX_FUNCTION_ID: u32 = 1024;
-/// `cuCtxGetCurrent`.
-const GET_CONTEXT: u32 = 304;
 
 thread_local! {
-    /// Whether this thread's next call of that is to finalize CUPTI.
+    /// Whether this thread's next `cuCtxGetCurrent` is to finalize CUPTI.
     static FINALIZES: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -63,16 +61,21 @@ impl Tracer {
     pub fn restart_unrecorded(self, sampling: &Sampling) -> Result<Self, String> {
         self.stop_recording();
         FINALIZES.set(true);
-        if let Some(subscriber) = self.subscriber {
-            // SAFETY: all arguments are plain numbers or our subscription.
-            unsafe { (self.cupti.enable_callback)(1, subscriber, cupti::DOMAIN_DRIVER, GET_CONTEXT) };
-            contained(|| ctx::get_current().ok());
-        }
+        self.watch_own_call(true);
+        contained(|| ctx::get_current().ok());
         if FINALIZES.take() {
+            self.watch_own_call(false);
             sampling.forbid();
             return Ok(self);
         }
         Self::subscribe(self.cupti, false).inspect(|tracer| tracer.watch_launches(true))
+    }
+
+    fn watch_own_call(&self, on: bool) {
+        if let Some(subscriber) = self.subscriber {
+            // SAFETY: all arguments are plain numbers or our subscription.
+            unsafe { (self.cupti.enable_callback)(on.into(), subscriber, cupti::DOMAIN_DRIVER, GET_CONTEXT) };
+        }
     }
 
     /// An older CUPTI rejects the ids that it does not know, which is harmless.

@@ -22,6 +22,8 @@ const ROUND: Duration = Duration::from_millis(50);
 const OPERATIONS_PER_MESSAGE: usize = 4096;
 /// A smaller change of the clocks' offset is noise from reading them.
 const CLOCK_NOISE_NS: u64 = 20_000;
+/// A launch that was counted this long before CUPTI asked for a buffer may be in it.
+const RESUMING_NS: u64 = 10_000_000;
 
 pub enum Command {
     Send(Message),
@@ -70,14 +72,14 @@ impl Worker {
             }
             contained(|| {
                 let started = os::now();
-                let is_all_delivered = self.round() >= started;
-                self.choose_method(is_all_delivered);
+                let is_all_reported = self.round() >= started;
+                self.choose_method(is_all_reported);
                 Some(())
             });
         }
         let started = os::now();
         // With kernels still running, their jobs are to be marked incomplete.
-        if contained(|| Some(self.round())).is_some_and(|delivered| delivered >= started) {
+        if contained(|| Some(self.round())).is_some_and(|reported| reported >= started) {
             self.link.send(&Message::Tracing { at: os::now(), state: Tracing::Off });
         }
         self.finishing.take().map(|done| done.try_send(()));
@@ -110,13 +112,12 @@ impl Worker {
         self.send(&message, 1);
     }
 
-    fn choose_method(&mut self, is_all_delivered: bool) {
+    fn choose_method(&mut self, is_all_reported: bool) {
         let is_counting = self.session.sampling.is_counting();
         if !self.sampler.wants_counting(is_counting, os::now()) {
             self.session.resume_tracing();
-        } else if is_all_delivered
+        } else if is_all_reported
             && self.finishing.is_none()
-            && self.session.sampling.is_allowed()
             && self.session.sampling.is_tracing()
             && self.session.count_launches()
         {
@@ -124,7 +125,7 @@ impl Worker {
         }
     }
 
-    /// Returns the time up to which CUPTI has delivered.
+    /// Returns the time before which all launches have been reported.
     fn round(&mut self) -> u64 {
         let started = os::now();
         // Taken first and sent last, so that each follows all that its work has said.
@@ -152,17 +153,17 @@ impl Worker {
         let patient_until =
             if self.finishing.is_some() && delivered == started { u64::MAX } else { delivered };
         let traced_until = self.send_traced(records, patient_until).min(delivered);
-        let mut until = self.send_sampled(traced_until);
+        let margin = if oldest_lent.is_some() && self.sampler.has_counted() { RESUMING_NS } else { 0 };
+        let reported = self.send_sampled(traced_until.saturating_sub(margin));
 
-        if let Some(oldest) = self.session.timers.harvest(|timing| self.send(&timing, 1)) {
-            until = until.min(oldest);
-        }
+        let oldest_timing = self.session.timers.harvest(|timing| self.send(&timing, 1));
+        let until = oldest_timing.map_or(reported, |oldest| oldest.min(reported));
         let count = self.session.lost.swap(0, Ordering::Relaxed);
         if count > 0 {
             self.send(&Message::Lost { count }, count as usize);
         }
         self.link.send(&Message::Watermark { until });
-        delivered
+        reported
     }
 
     fn read_notes(&mut self, records: &[Record]) {

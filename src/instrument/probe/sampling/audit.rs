@@ -38,8 +38,8 @@ struct Tally {
     launches: u64,
     busy: u64,
     seen: FxHashMap<Shape, Seen>,
-    last_start: u64,
-    last_end: u64,
+    /// The start of its last kernel and the end of all, by device.
+    latest: FxHashMap<u32, (u64, u64)>,
     is_unreadable: bool,
 }
 
@@ -73,12 +73,13 @@ impl Audit {
     /// Records are to come in the order in which they started.
     pub fn ran(&mut self, owner: u64, shape: Option<Shape>, what: What, start: u64, end: u64) {
         let Some(work) = self.works.get_mut(&owner) else { return };
-        // A job's time is the union of its kernels, so each counts for what it adds to that.
+        // A job's time is the union of its kernels on each device, so each counts for what it adds.
         let mut nanos = end - start;
         if what.name.is_some() {
-            work.is_unreadable |= start < work.last_start;
-            nanos = end.saturating_sub(start.max(work.last_end));
-            (work.last_start, work.last_end) = (start, end.max(work.last_end));
+            let (last_start, last_end) = work.latest.entry(what.device).or_default();
+            work.is_unreadable |= start < *last_start;
+            nanos = end.saturating_sub(start.max(*last_end));
+            (*last_start, *last_end) = (start, end.max(*last_end));
         }
         work.busy += nanos;
         let Some(shape) = shape.filter(|_| self.shapes < MAX_SHAPES) else {

@@ -29,7 +29,7 @@ pub struct What {
 pub struct Forecast {
     pub what: What,
     pub nanos: f64,
-    /// Whether works other than the one that it was learnt from have borne it out.
+    /// Whether later works have borne out what was learnt of its site.
     pub is_trusted: bool,
 }
 

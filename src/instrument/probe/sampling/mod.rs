@@ -2,7 +2,7 @@
 //! their times are forecast from when they were traced.
 //!
 //! CUPTI slows every CUDA call until it is finalized, even with its records off. So counting
-//! starts by finalizing it, between jobs, and subscribing again. Tracing resumes in microseconds,
+//! starts by finalizing it, while no job runs, and subscribing again. Tracing resumes in microseconds,
 //! at the first launch that has no trusted forecast.
 
 mod audit;
@@ -25,12 +25,17 @@ use self::gate::Gate;
 pub use self::sampler::Sampler;
 use self::shapes::Shape;
 use crate::cupti::CallbackData;
+use crate::launches::Note;
 use crate::os;
 use crate::session::Session;
 
 /// The calls that make a graph, by capture or by hand. CUPTI 13.0 crashes if it is finalized under one.
 const GRAPH: [u32; 12] = [495, 496, 501, 513, 539, 540, 578, 643, 656, 657, 720, 721];
-const SYNCHRONIZE: [u32; 5] = [17, 121, 126, 440, 800];
+/// These show a graph that was made while CUPTI started again.
+const LAUNCH_GRAPH: [u32; 3] = [514, 515, 819];
+/// The waits for a context or a stream.
+const WAIT_FOR_ALL: [u32; 4] = [17, 126, 440, 800];
+const WAIT_FOR_EVENT: u32 = 121;
 
 const TRACING: u8 = 0;
 const COUNTING: u8 = 1;
@@ -87,7 +92,7 @@ impl Sampling {
 }
 
 pub fn ids() -> impl Iterator<Item = u32> {
-    GRAPH.into_iter().chain(SYNCHRONIZE)
+    GRAPH.into_iter().chain(WAIT_FOR_ALL).chain([WAIT_FOR_EVENT])
 }
 
 /// Returns false for a call that launches something.
@@ -95,19 +100,20 @@ pub fn ids() -> impl Iterator<Item = u32> {
 /// # Safety
 /// `call` must be CUPTI's data for the driver function `id`.
 pub unsafe fn on_call(session: &Session, id: u32, call: &CallbackData) -> bool {
-    if GRAPH.contains(&id) {
+    if GRAPH.contains(&id) || LAUNCH_GRAPH.contains(&id) {
         session.sampling.forbid();
         session.resume_tracing();
-        return true;
+        return GRAPH.contains(&id);
     }
-    let is_sync = SYNCHRONIZE.contains(&id);
+    let is_for_all = WAIT_FOR_ALL.contains(&id);
+    let is_sync = is_for_all || id == WAIT_FOR_EVENT;
     // SAFETY: the caller vouches for the data.
     if let Some(bytes) = unsafe { shapes::copied_bytes(id, call) }.or(is_sync.then_some(0)) {
         let is_counting = session.sampling.is_counting();
         if call.site == 0 {
             waits::begin(is_counting);
-        } else if let Some(note) = waits::end(bytes).filter(|_| is_counting) {
-            session.note(note);
+        } else if let Some(wait) = waits::end(bytes, is_for_all).filter(|_| is_counting) {
+            session.note(Note::Waited(wait));
         }
     }
     is_sync

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::forecasts::What;
+use crate::launches::Wait;
 use crate::wire::Operation;
 
 /// From a launch to its start on an idle device, and from one kernel to the next on a busy one.
 const LATENCY_NS: u64 = 4000;
 const GAP_NS: u64 = 1000;
-/// A wait may outlast the forecasts by this, and by a tenth, before they count as wrong.
+/// A wait may differ from the forecasts by this, and by a tenth, before they count as wrong.
 pub const SLACK_NS: u64 = 3_000_000;
 /// With this much queued, the device is the limit, and tracing costs nothing.
 const MAX_BACKLOG_NS: u64 = 2_000_000_000;
@@ -17,6 +18,13 @@ const MAX_BACKLOG_NS: u64 = 2_000_000_000;
 struct Queue {
     free_at: u64,
     unfinished: VecDeque<(What, Operation)>,
+}
+
+impl Queue {
+    fn end_of_launches_before(&self, time: u64) -> u64 {
+        let last = self.unfinished.iter().rfind(|(_, operation)| operation.launched < time);
+        last.map_or(0, |(_, operation)| operation.end)
+    }
 }
 
 #[derive(Default)]
@@ -34,10 +42,13 @@ impl Queues {
         self.0.values().map(|queue| queue.free_at).max().unwrap_or(0)
     }
 
-    /// Whether the forecasts account for a thread's wait for the device.
-    pub fn explains(&self, since: u64, nanos: u64) -> bool {
-        let expected = self.free_at().saturating_sub(since);
-        nanos <= expected + expected / 10 + SLACK_NS
+    /// Whether the wait is as long as the forecasts say.
+    pub fn explains(&self, Wait { since, at, nanos, is_for_all }: Wait) -> bool {
+        let is_near = |longer: u64, shorter: u64| longer <= shorter + shorter / 10 + SLACK_NS;
+        // Which device it was for is not known, so the one that is done first counts.
+        let due = self.0.values().map(|queue| queue.end_of_launches_before(since)).min().unwrap_or(0);
+        is_near(nanos, self.free_at().saturating_sub(since))
+            && (!is_for_all || is_near(due.saturating_sub(since), at - since))
     }
 
     pub fn is_backed_up(&self, now: u64) -> bool {
@@ -62,13 +73,24 @@ mod tests {
     const MS: u64 = 1_000_000;
 
     #[test]
+    fn a_wait_must_be_as_long_as_what_was_launched_before_it() {
+        let (mut queues, kernel) = (Queues::default(), What { device: 0, name: Some(0) });
+        queues.push(kernel, 256, 0, 0, 50 * MS);
+        queues.push(kernel, 512, 0, 2 * MS, 10 * MS);
+        let explains = |ms, is_for_all| {
+            queues.explains(Wait { since: MS, at: (1 + ms) * MS, nanos: ms * MS, is_for_all })
+        };
+        assert_eq!([35, 45, 65, 75].map(|ms| explains(ms, true)), [false, true, true, false]);
+        assert!(explains(5, false));
+    }
+
+    #[test]
     fn a_short_kernel_waits_behind_a_long_one_on_its_own_device_only() {
         let mut queues = Queues::default();
         let on = |device| What { device, name: Some(0) };
         queues.push(on(0), 256, 0, 0, 50 * MS);
         queues.push(on(0), 512, 0, MS, MS);
         queues.push(on(1), 768, 0, 2 * MS, MS);
-        assert!(queues.explains(2 * MS, 53 * MS) && !queues.explains(2 * MS, 63 * MS));
 
         let mut ran = Vec::new();
         let mut take =

@@ -1,35 +1,45 @@
 //! The probe thread's side of sampling. It has no clock and makes no call to CUPTI.
 
-use std::sync::Mutex;
-
 use super::Sampling;
 use super::audit::Audit;
-use super::forecasts::{Forecasts, What};
+use super::forecasts::What;
 use super::policy::Policy;
 use super::queues::Queues;
 use super::shapes::Shape;
-use crate::launches::{Launch, Note};
+use crate::launches::{Launch, Note, Wait};
 use crate::os;
 use crate::session::owner_of;
 use crate::wire::Operation;
 
 pub struct Sampler<'a> {
-    forecasts: &'a Mutex<Forecasts>,
+    sampling: &'a Sampling,
     audit: Audit,
     policy: Policy,
     queues: Queues,
     /// Launches that were counted, and the waits between them.
     counted: Vec<Note>,
     traced: Vec<(Option<Shape>, What, Operation)>,
+    check: Check,
     is_counting: bool,
     must_trace: bool,
+    has_served: bool,
+}
+
+/// How the last counted launches are to be borne out.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Check {
+    #[default]
+    Done,
+    Due,
+    /// Tracing resumed before the app waited, so the start of what it launched then has to tell.
+    ByLaunchAt(u64),
 }
 
 /// What became of the counted launches.
 #[derive(Debug, Default, PartialEq)]
 pub struct Forecasted {
     pub operations: Vec<(What, Operation)>,
-    /// Stretches in which the device was busier than was forecast.
+    /// Waits that the forecasts do not explain.
     pub wrong: Vec<(u64, u64)>,
     /// Launches with neither a record nor a forecast.
     pub lost: u64,
@@ -38,9 +48,9 @@ pub struct Forecasted {
 
 impl<'a> Sampler<'a> {
     pub fn new(sampling: &'a Sampling) -> Self {
-        let (audit, policy, queues, counted, traced) = Default::default();
-        let forecasts = &sampling.forecasts;
-        Self { forecasts, audit, policy, queues, counted, traced, is_counting: false, must_trace: false }
+        let (audit, policy, queues, counted, traced, check) = Default::default();
+        let (is_counting, must_trace, has_served) = Default::default();
+        Self { sampling, audit, policy, queues, counted, traced, check, is_counting, must_trace, has_served }
     }
 
     pub fn note(&mut self, note: Note) {
@@ -48,14 +58,24 @@ impl<'a> Sampler<'a> {
             Note::Bound { tag: 0, .. } => {}
             Note::Bound { tag, at, .. } => self.audit.began(owner_of(tag), at),
             Note::Ended { owner, at } => self.audit.ended(owner, at),
-            Note::Waited { .. } => self.counted.push(note),
-            Note::Launched(launch) => {
-                // The gate holds only tagged threads, so what others launch at a restart would be missed.
-                if !self.audit.launched(owner_of(launch.tag)) {
-                    self.policy.start_over();
-                    self.must_trace = true;
+            Note::Waited(wait) => {
+                if wait.is_for_all {
+                    self.check = Check::Done;
                 }
-                self.counted.extend((!launch.is_traced).then_some(note));
+                self.counted.push(note);
+            }
+            Note::Launched(launch) => {
+                // The gate holds only the threads of jobs, so CUPTI could be finalized under this one.
+                // Before the first job, it is the app that loads its model.
+                if !self.audit.launched(owner_of(launch.tag)) && self.has_served {
+                    self.sampling.forbid();
+                }
+                if !launch.is_traced {
+                    self.check = Check::Due;
+                    self.counted.push(note);
+                } else if self.check == Check::Due {
+                    self.check = Check::ByLaunchAt(launch.at);
+                }
             }
         }
     }
@@ -71,6 +91,11 @@ impl<'a> Sampler<'a> {
     }
 
     pub fn ran(&mut self, shape: Option<Shape>, what: What, operation: Operation) {
+        let Operation { launched: since, start: at, .. } = operation;
+        if self.check == Check::ByLaunchAt(since) && at > since {
+            self.check = Check::Done;
+            self.counted.push(Note::Waited(Wait { since, at, nanos: at - since, is_for_all: false }));
+        }
         self.traced.push((shape, what, operation));
     }
 
@@ -81,13 +106,11 @@ impl<'a> Sampler<'a> {
             self.audit.ran(owner_of(tag), shape, what, start, end);
         }
 
-        let (mut found, mut forecasts) = (Forecasted::default(), os::lock(self.forecasts));
+        let (mut found, mut forecasts) = (Forecasted::default(), os::lock(&self.sampling.forecasts));
         let due = self.counted.iter().take_while(|note| note.at() < delivered).count();
         for note in self.counted.drain(..due) {
             match note {
-                Note::Waited { since, at, nanos } if !self.queues.explains(since, nanos) => {
-                    found.wrong.push((since, at))
-                }
+                Note::Waited(wait) if !self.queues.explains(wait) => found.wrong.push((wait.since, wait.at)),
                 Note::Launched(Launch { tag, at, shape, .. }) => {
                     let Some((shape, it)) = shape.and_then(|shape| Some((shape, forecasts.get(shape)?)))
                     else {
@@ -103,7 +126,10 @@ impl<'a> Sampler<'a> {
             }
         }
         let held = self.counted.iter().map(Note::at).fold(delivered, u64::min);
-        self.audit.settle(held, &mut forecasts).into_iter().for_each(|finding| self.policy.hear(finding));
+        for finding in self.audit.settle(held, &mut forecasts) {
+            self.has_served |= finding.launches > 0;
+            self.policy.hear(finding);
+        }
         drop(forecasts);
 
         self.must_trace |= !found.wrong.is_empty();
@@ -116,10 +142,11 @@ impl<'a> Sampler<'a> {
         if std::mem::replace(&mut self.is_counting, is_counting) && !is_counting {
             self.policy.spell_ended();
         }
-        match is_counting {
+        let is_wanted = match is_counting {
             true => !(self.must_trace || self.queues.is_backed_up(now) || self.policy.wants_tracing()),
             false => self.policy.wants_counting(),
-        }
+        };
+        is_wanted && self.sampling.is_allowed()
     }
 
     pub fn began_counting(&mut self) {

@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use super::shapes::Shape;
-use super::{Sampler, Sampling, What};
+use super::{GRAPH, LAUNCH_GRAPH, Sampler, Sampling, WAIT_FOR_ALL, WAIT_FOR_EVENT, What};
 use crate::launches::{Launch, Note};
 use crate::wire::Operation;
 
@@ -123,11 +123,52 @@ fn cupti_is_finalized_ever_more_rarely() {
 }
 
 #[test]
-fn an_app_with_untagged_launches_is_always_traced() {
+fn one_untagged_launch_after_the_first_job_ends_sampling_for_good() {
     let (sampling, work) = (Sampling::new(true), [(site(1), 4000, 2000)]);
     let mut app = App::new(&sampling);
-    for _ in 0..20 {
-        app.sampler.note(Note::traced(0, 0, app.now));
-        assert_eq!(app.run(&work, FAST), None);
+    app.sampler.note(Note::traced(0, 0, app.now));
+    assert_eq!(app.count_sampled(10, &work, FAST), 5);
+    sampling.end_counting(|| ());
+    app.sampler.note(Note::traced(0, 0, app.now));
+    assert_eq!(app.count_sampled(50, &work, FAST), 0);
+}
+
+#[test]
+fn kernels_that_overlap_on_two_devices_both_count_in_full() {
+    let sampling = Sampling::new(true);
+    let mut sampler = Sampler::new(&sampling);
+    sampler.note(Note::Bound { thread: [0, 0], tag: 256, at: 1 });
+    for device in 0..2 {
+        let operation = Operation { tag: 256, detail: 0, launched: 1, start: 10, end: 1010 };
+        sampler.ran(Some(site(device.into())), What { device, ..KERNEL }, operation);
     }
+    sampler.note(Note::Ended { owner: 256, at: 2000 });
+    sampler.advance(3000, 3000);
+    let forecasts = sampling.forecasts.lock().unwrap();
+    assert_eq!([0, 1].map(|place| forecasts.get(site(place)).unwrap().nanos), [1000.0; 2]);
+}
+
+#[test]
+fn numbers_match_nvidias() {
+    use cudarc::cupti::sys::CUpti_driver_api_trace_cbid::*;
+    let theirs = [
+        CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture,
+        CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_ptsz,
+        CUPTI_DRIVER_TRACE_CBID_cuGraphCreate,
+        CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiate,
+        CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_v2,
+        CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_v2_ptsz,
+        CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiate_v2,
+        CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiateWithFlags,
+        CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiateWithParams,
+        CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiateWithParams_ptsz,
+        CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch,
+        CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch_ptsz,
+        CUPTI_DRIVER_TRACE_CBID_cuCtxSynchronize,
+        CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize,
+        CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize_ptsz,
+        CUPTI_DRIVER_TRACE_CBID_cuEventSynchronize,
+    ];
+    let ours = [&GRAPH[..10], &LAUNCH_GRAPH[..2], &WAIT_FOR_ALL[..3], &[WAIT_FOR_EVENT]].concat();
+    assert_eq!(ours, theirs.map(|id| id as u32));
 }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use super::queues::SLACK_NS;
-use crate::launches::Note;
+use crate::launches::Wait;
 use crate::os;
 
 /// Reading a thread's delay takes microseconds, so it is not read for every wait.
@@ -29,10 +29,12 @@ pub fn begin(is_counting: bool) {
     }
 }
 
-/// A note, if the wait was long. A copy is allowed a nanosecond a byte.
-pub fn end(bytes: u64) -> Option<Note> {
+/// The wait, if it says anything of the forecasts. A copy is allowed a nanosecond a byte.
+pub fn end(bytes: u64, is_for_all: bool) -> Option<Wait> {
     let (since, at) = (SINCE.take()?, os::now());
-    let nanos = Some((at - since).saturating_sub(bytes)).filter(|nanos| *nanos > SLACK_NS)?;
-    let nanos = nanos.saturating_sub(delay().saturating_sub(DELAY.get().1));
-    Some(Note::Waited { since, at, nanos })
+    let mut nanos = (at - since).saturating_sub(bytes);
+    if nanos > SLACK_NS {
+        nanos = nanos.saturating_sub(delay().saturating_sub(DELAY.get().1));
+    }
+    (is_for_all || nanos > SLACK_NS).then_some(Wait { since, at, nanos, is_for_all })
 }

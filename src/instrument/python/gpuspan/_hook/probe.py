@@ -17,8 +17,9 @@ _USES_EVENTS = bool(os.environ.get("_GPUSPAN_CUDA"))
 
 @functools.cache
 def _load() -> tuple[ctypes.PyDLL, ctypes.CDLL] | None:
-    """Two views of the library. Calls through the first keep the GIL, since they never wait
-    and getting it back can take milliseconds; calls through the second release it."""
+    """Two views of the library. Calls through the first keep the GIL, since getting it back can take
+    milliseconds; calls through the second release it. Of the first, only `bind` can wait, while
+    CUPTI starts again, and the GIL then keeps other threads away from CUDA too."""
     try:
         path = os.environ["_GPUSPAN_LIBRARY"]
         quick, slow = ctypes.PyDLL(path), ctypes.CDLL(path)
