@@ -7,12 +7,11 @@ use clap::Args;
 use serde_json::json;
 
 use super::options::DataOptions;
-use super::report::require_label;
-use super::{history, print, table};
+use super::{history, print, print_json, table};
 use crate::findings::compare::{self, Counts, Figure, Function, MIN_COUNT, Row, Side, Verdict};
 use crate::findings::counted;
 use crate::model::{Period, duration, printable, size};
-use crate::store::{Filter, Store};
+use crate::store::Store;
 
 /// Of each side: the latest. More would not sharpen a median.
 const MAX_JOBS: usize = 20_000;
@@ -42,9 +41,7 @@ pub fn compare(options: &CompareOptions) -> Result<u8> {
     if options.json {
         let [a, b] =
             runs.map(|run| json!({"name": run.name, "requests": run.side.requests(), "cut": run.is_cut}));
-        return print(
-            &(serde_json::to_string_pretty(&json!({"a": a, "b": b, "functions": functions}))? + "\n"),
-        );
+        return print_json(&json!({"a": a, "b": b, "functions": functions}));
     }
     let mut text = String::new();
     for (letter, run) in ["A", "B"].iter().zip(&runs) {
@@ -57,8 +54,7 @@ pub fn compare(options: &CompareOptions) -> Result<u8> {
 }
 
 fn read<'a>(name: &'a str, data: &DataOptions) -> Result<Run<'a>> {
-    let labelled =
-        || require_label(data, name).map(|()| Filter { label: Some(name.to_owned()), ..Filter::default() });
+    let labelled = || history::filter(Period::ALL, Some(name.to_owned()), data);
     let filter = match name.split_once("..").map(|(since, until)| period(since, until)) {
         Some(Ok(period)) => period.into(),
         Some(Err(remedy)) => {

@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use clap::Args;
 
 use super::options::DataOptions;
-use super::{address, folder, print};
+use super::{address, folder, print, print_json};
 use crate::doctor::{self, Check, Setup, Status};
 use crate::model::printable;
 use crate::proxy::Target;
@@ -45,9 +45,7 @@ pub fn doctor(options: &DoctorOptions) -> Result<u8> {
     })?;
     let is_sound = checks.iter().all(|check| check.verdict.status != Status::Fault);
     if options.json {
-        print(
-            &(serde_json::to_string_pretty(&serde_json::json!({"ok": is_sound, "checks": checks}))? + "\n"),
-        )?;
+        print_json(&serde_json::json!({"ok": is_sound, "checks": checks}))?;
     } else {
         print(&checks.iter().map(line).collect::<String>())?;
     }

@@ -2,13 +2,13 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IsTerminal, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
+use clap::Args;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde_json::json;
 
-use super::options::ExplainOptions;
 use super::print;
 use crate::attribution::explain_message;
 use crate::model::{Failure, FailureKind, size};
@@ -17,6 +17,15 @@ use crate::protocol::failure::Scanner;
 const READ_BYTES: usize = 256 * 1024;
 /// The magic numbers of gzip, zstd, xz and zip. Read as text, these would hide their failure.
 const ARCHIVES: [&[u8]; 4] = [b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ\0", b"PK\x03\x04"];
+
+#[derive(Args)]
+pub struct ExplainOptions {
+    /// The log. With none, or with -, it is read from stdin
+    file: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
 
 pub fn explain(options: &ExplainOptions) -> Result<u8> {
     let failure = match options.file.as_deref().filter(|&path| path != "-") {

@@ -11,7 +11,6 @@ use clap::{Args, Subcommand};
 use super::history::{self, PeriodOptions};
 use super::options::DataOptions;
 use super::output_status;
-use super::report::require_label;
 use crate::export::chrome::Trace;
 use crate::export::sheets::Sheet;
 use crate::findings::hull;
@@ -65,7 +64,7 @@ pub struct ExportOptions {
 pub fn export(command: ExportCommand) -> Result<u8> {
     match command {
         ExportCommand::Requests { label, options } => {
-            let filter = filter(label, &options)?;
+            let filter = history::filter(options.period.period(), label, &options.data)?;
             write_to(options.output.as_deref(), |out| {
                 let mut sheet = Sheet::of_requests(out)?;
                 let rows = |store: &Store| write_each(store.each_job(filter, true), |job| sheet.request(job));
@@ -82,7 +81,10 @@ pub fn export(command: ExportCommand) -> Result<u8> {
         ExportCommand::Trace { trace, label, options } => {
             let jobs = match trace {
                 Some(prefix) => history::jobs_of_trace(&prefix, &options.data)?,
-                None => latest_jobs(&filter(label, &options)?, &options.data)?,
+                None => {
+                    let filter = history::filter(options.period.period(), label, &options.data)?;
+                    latest_jobs(&filter, &options.data)?
+                }
             };
             let trace = history::read(&options.data, |store| gather(store, jobs))?.unwrap_or_default();
             let status = write_to(options.output.as_deref(), |out| Ok(trace.write(out)?))?;
@@ -90,13 +92,6 @@ pub fn export(command: ExportCommand) -> Result<u8> {
             Ok(status)
         }
     }
-}
-
-fn filter(label: Option<String>, options: &ExportOptions) -> Result<Filter> {
-    if let Some(label) = &label {
-        require_label(&options.data, label)?;
-    }
-    Ok(Filter { label, ..options.period.period().into() })
 }
 
 /// The outer error is the history's, and the inner the output's.

@@ -1,6 +1,6 @@
 //! What the commands that read the history share.
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Error, Result, anyhow, bail};
 use clap::Args;
 use jiff::civil::{DateTime, Time};
 use jiff::{Timestamp, Zoned};
@@ -8,7 +8,9 @@ use jiff::{Timestamp, Zoned};
 use super::folder;
 use super::options::DataOptions;
 use crate::model::{Period, StoredJob};
-use crate::store::{self, Store};
+use crate::store::{self, Filter, Page, Store};
+
+const LABELS_SHOWN: u32 = 10;
 
 /// `None` if nothing has been stored yet, which is said.
 pub fn read<T>(
@@ -38,6 +40,32 @@ pub fn jobs_of_trace(prefix: &str, options: &DataOptions) -> Result<Vec<StoredJo
         bail!("several trace ids start with {prefix:?}. Give more digits");
     }
     Ok(jobs)
+}
+
+/// A label that no request has is an error: a mistyped one would look like a run in which nothing happened.
+pub fn filter(period: Period, label: Option<String>, data: &DataOptions) -> Result<Filter> {
+    if let Some(label) = &label {
+        require_label(data, label)?;
+    }
+    Ok(Filter { label, ..period.into() })
+}
+
+fn require_label(data: &DataOptions, label: &str) -> Result<()> {
+    let filter = Filter { label: Some(label.to_owned()), ..Filter::default() };
+    let others = |store: &Store| {
+        store.jobs(&filter, Page::latest(1))?.is_empty().then(|| store.labels(LABELS_SHOWN)).transpose()
+    };
+    match read(data, others)? {
+        Some(None) => Ok(()),
+        known => Err(unknown_label(label, &known.flatten().unwrap_or_default())),
+    }
+}
+
+fn unknown_label(label: &str, known: &[String]) -> Error {
+    let known: Vec<_> = known.iter().map(|label| format!("{label:?}")).collect();
+    let choice =
+        if known.is_empty() { String::new() } else { format!(". The history has {}", known.join(", ")) };
+    anyhow!("no request has the label {label:?}. Label a run with `gpuspan run --label NAME`{choice}")
 }
 
 pub fn local_time(unix_ns: u64) -> String {

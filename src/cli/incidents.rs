@@ -3,19 +3,35 @@
 use std::fmt::Write as _;
 
 use anyhow::Result;
+use clap::Args;
 use serde_json::Value;
 
-use super::options::IncidentsOptions;
-use super::{history, print};
+use super::history::{self, PeriodOptions};
+use super::options::DataOptions;
+use super::{print, print_json};
 use crate::model::{attr, printable, size};
 
 const HOLDERS_SHOWN: usize = 6;
+
+#[derive(Args)]
+pub struct IncidentsOptions {
+    /// Print a JSON array in place of lines
+    #[arg(long)]
+    json: bool,
+    /// How many of the latest to list
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    limit: u32,
+    #[command(flatten)]
+    period: PeriodOptions,
+    #[command(flatten)]
+    data: DataOptions,
+}
 
 pub fn incidents(options: &IncidentsOptions) -> Result<u8> {
     let rows = history::read(&options.data, |store| store.incidents(options.period.period(), options.limit))?
         .unwrap_or_default();
     if options.json {
-        return print(&(serde_json::to_string_pretty(&rows)? + "\n"));
+        return print_json(&rows);
     }
     if rows.is_empty() {
         return print("No incidents.\n");

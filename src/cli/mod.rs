@@ -1,6 +1,7 @@
 //! The command line.
 
 mod address;
+mod commands;
 mod compare;
 mod dashboard;
 mod doctor;
@@ -27,7 +28,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
-use self::options::Command;
+use self::commands::Command;
 use crate::instrument::keeper;
 
 /// As clap has it.
@@ -79,6 +80,10 @@ fn dispatch() -> u8 {
 
 fn print(text: &str) -> Result<u8> {
     output_status(io::stdout().write_all(text.as_bytes()))
+}
+
+fn print_json(value: &impl serde::Serialize) -> Result<u8> {
+    print(&(serde_json::to_string_pretty(value)? + "\n"))
 }
 
 /// A reader that has seen enough, as `head` has, is no error.

@@ -1,112 +1,16 @@
-//! Commands and options. Each option can also be set as `GPUSPAN_<NAME>`.
+//! The options of the sidecar and the probe, and the data folder's, which several commands share.
 
-use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
+use clap::Args;
 
 use super::address;
-use super::compare::CompareOptions;
 use super::dashboard::DashboardOptions;
-use super::export::ExportCommand;
-use super::history::PeriodOptions;
-use super::report::ReportOptions;
-use super::requests::RequestsOptions;
-use super::show::ShowOptions;
 use crate::instrument::environment::{Stage, Timing};
-use crate::instrument::keeper;
 use crate::model::{GIB, MIB};
 use crate::protocol::user::UserHeader;
 use crate::proxy::Target;
-
-const EXAMPLES: &str = "\
-Examples:
-  gpuspan run -- python app.py                        The app has port 6006; open 6007
-  gpuspan run --listen 0.0.0.0:6006 -- python app.py  Take the app's own port
-  gpuspan proxy --upstream 7860                       In front of an app that is running
-  gpuspan replay                                      See the dashboard, with no GPU
-
-Traces go where the standard OTEL_* variables say, or else to localhost:4318.";
-
-/// Turns each request to a GPU app into an OpenTelemetry trace with its own GPU time
-#[derive(Parser)]
-#[command(version, after_help = EXAMPLES)]
-pub struct Cli {
-    #[command(subcommand)]
-    pub command: Command,
-}
-
-#[derive(Subcommand)]
-pub enum Command {
-    /// Start the app with the probe, and proxy to it
-    Run {
-        #[command(flatten)]
-        sidecar: SidecarOptions,
-        #[command(flatten)]
-        probe: ProbeOptions,
-        /// Start the app again when it dies, after a pause that grows from 1 s to 30 s
-        #[arg(long, env = "GPUSPAN_RESTART", value_parser = clap::builder::BoolishValueParser::new())]
-        restart: bool,
-        #[command(flatten)]
-        app: App,
-    },
-    /// Proxy to an app that is already running
-    Proxy {
-        #[command(flatten)]
-        sidecar: SidecarOptions,
-        #[command(flatten)]
-        socket: SocketOptions,
-    },
-    /// Start the app with the probe, for a `proxy` that runs apart with the same --data-dir or --socket
-    Exec {
-        #[command(flatten)]
-        data: DataOptions,
-        #[command(flatten)]
-        socket: SocketOptions,
-        #[command(flatten)]
-        probe: ProbeOptions,
-        #[command(flatten)]
-        app: App,
-    },
-    /// List the requests in the history
-    Requests(RequestsOptions),
-    /// Show one request of the history in full
-    Show(ShowOptions),
-    /// List the out-of-memory errors, faults and crashes in the history
-    Incidents(IncidentsOptions),
-    /// Say what slows the app or wastes the GPU, and what to do about it
-    Report(ReportOptions),
-    /// Set two labelled runs or two periods side by side
-    Compare(CompareOptions),
-    /// Write the history as CSV, or as a trace for Perfetto
-    #[command(subcommand)]
-    Export(ExportCommand),
-    /// Read the last out-of-memory error, GPU fault or crash in a log
-    Explain(ExplainOptions),
-    /// Print and export the jobs in a recording. With no file, open the dashboard on a built-in one
-    Replay(ReplayOptions),
-    /// Watch the GPUs, their processes and the requests running now
-    Top(super::top::TopOptions),
-    /// Check the set-up, and say how to mend each fault
-    Doctor(super::doctor::DoctorOptions),
-    /// Print a script that completes commands and options in a shell
-    Completions { shell: clap_complete::Shell },
-    #[command(name = keeper::SUBCOMMAND, hide = true)]
-    Keep {
-        sidecar: i32,
-        report: i32,
-        #[command(flatten)]
-        app: App,
-    },
-}
-
-#[derive(Args)]
-pub struct App {
-    /// The command that starts the app
-    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
-    pub command: Vec<OsString>,
-}
 
 #[derive(Args)]
 pub struct SidecarOptions {
@@ -179,53 +83,6 @@ pub struct ProbeOptions {
         value_delimiter = ','
     )]
     pub stages: Vec<Stage>,
-}
-
-#[derive(Args)]
-pub struct ExplainOptions {
-    /// The log. With none, or with -, it is read from stdin
-    pub file: Option<PathBuf>,
-    /// Print one JSON object
-    #[arg(long)]
-    pub json: bool,
-}
-
-#[derive(Args)]
-pub struct ReplayOptions {
-    /// A file that --record wrote [default: a built-in recording from a real GPU]
-    pub file: Option<PathBuf>,
-    /// Print a JSON array in place of lines
-    #[arg(long)]
-    pub json: bool,
-    /// Print the incidents in place of the jobs
-    #[arg(long)]
-    pub incidents: bool,
-    /// Add the recording to the history in this folder, for `requests`, `report` and the rest
-    #[arg(long, value_name = "FOLDER")]
-    pub data_dir: Option<PathBuf>,
-    /// Serve the dashboard on the recording until Ctrl-C, in place of printing it
-    #[arg(long = "dashboard", conflicts_with_all = ["json", "incidents", "data_dir"])]
-    pub serves: bool,
-    /// The same, on this address [default: 127.0.0.1:6008, or else a free port]
-    // No variable: one that is set for a sidecar must not keep `replay FILE` from ending.
-    #[arg(long, value_name = "ADDRESS", value_parser = address::listen, conflicts_with_all = ["json", "incidents", "data_dir"])]
-    pub admin: Option<SocketAddr>,
-    #[command(flatten)]
-    pub dashboard: DashboardOptions,
-}
-
-#[derive(Args)]
-pub struct IncidentsOptions {
-    /// Print a JSON array in place of lines
-    #[arg(long)]
-    pub json: bool,
-    /// How many of the latest to list
-    #[arg(long, value_name = "N", default_value_t = 100)]
-    pub limit: u32,
-    #[command(flatten)]
-    pub period: PeriodOptions,
-    #[command(flatten)]
-    pub data: DataOptions,
 }
 
 fn price(text: &str) -> Result<f64, &'static str> {

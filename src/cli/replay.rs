@@ -3,19 +3,21 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, c_int};
 use std::io::{self, BufWriter, Write};
-use std::net::Ipv4Addr;
-use std::path::Path;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use clap::Args;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tokio::runtime::Runtime;
 
-use super::options::{DataOptions, ReplayOptions};
-use super::{dashboard, folder, output_status, sidecar};
+use super::dashboard::{self, DashboardOptions};
+use super::options::DataOptions;
+use super::{address, folder, output_status, sidecar};
 use crate::attribution::Engine;
 use crate::dashboard::{DEMO, Source};
 use crate::export::line;
@@ -27,6 +29,30 @@ use crate::store;
 
 const FLUSH_PATIENCE: Duration = Duration::from_secs(30);
 const STOPPING: [c_int; 3] = [SIGHUP, SIGINT, SIGTERM];
+
+#[derive(Args)]
+pub struct ReplayOptions {
+    /// A file that --record wrote [default: a built-in recording from a real GPU]
+    file: Option<PathBuf>,
+    /// Print a JSON array in place of lines
+    #[arg(long)]
+    json: bool,
+    /// Print the incidents in place of the jobs
+    #[arg(long)]
+    incidents: bool,
+    /// Add the recording to the history in this folder, for `requests`, `report` and the rest
+    #[arg(long, value_name = "FOLDER")]
+    data_dir: Option<PathBuf>,
+    /// Serve the dashboard on the recording until Ctrl-C, in place of printing it
+    #[arg(long = "dashboard", conflicts_with_all = ["json", "incidents", "data_dir"])]
+    serves: bool,
+    /// The same, on this address [default: 127.0.0.1:6008, or else a free port]
+    // No variable: one that is set for a sidecar must not keep `replay FILE` from ending.
+    #[arg(long, value_name = "ADDRESS", value_parser = address::listen, conflicts_with_all = ["json", "incidents", "data_dir"])]
+    admin: Option<SocketAddr>,
+    #[command(flatten)]
+    dashboard: DashboardOptions,
+}
 
 pub fn replay(options: &ReplayOptions) -> Result<u8> {
     let recording = Recording::open(options.file.as_deref())?;

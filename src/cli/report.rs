@@ -2,17 +2,15 @@
 
 use std::fmt::Write as _;
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::Result;
 use clap::Args;
 
 use super::history::{self, PeriodOptions};
 use super::options::DataOptions;
-use super::print;
+use super::{print, print_json};
 use crate::findings::{self, Finding, Scope, counted};
 use crate::model::printable;
-use crate::store::{self, Filter, Page, Store};
-
-const LABELS_SHOWN: u32 = 10;
+use crate::store;
 
 #[derive(Args)]
 pub struct ReportOptions {
@@ -29,16 +27,11 @@ pub struct ReportOptions {
 }
 
 pub fn report(options: &ReportOptions) -> Result<u8> {
-    let filter =
-        Filter { period: options.period.period(), label: options.label.clone(), ..Filter::default() };
-    if let Some(label) = &options.label {
-        require_label(&options.data, label)?;
-    }
+    let filter = history::filter(options.period.period(), options.label.clone(), &options.data)?;
     let evidence = history::read(&options.data, |store| store::evidence(store, filter))?.unwrap_or_default();
     let (scope, findings) = (findings::scope(&evidence), findings::find(&evidence));
     if options.json {
-        let whole = serde_json::json!({"looked_at": scope, "findings": findings});
-        return print(&(serde_json::to_string_pretty(&whole)? + "\n"));
+        return print_json(&serde_json::json!({"looked_at": scope, "findings": findings}));
     }
     let mut parts = vec![heading(&scope)];
     parts.extend(findings.iter().zip(1..).map(|(finding, number)| describe(number, finding)));
@@ -47,25 +40,6 @@ pub fn report(options: &ReportOptions) -> Result<u8> {
     }
     parts.extend(scope.notes.iter().map(|note| printable(note) + "\n"));
     print(&parts.join("\n"))
-}
-
-/// A mistyped label would otherwise look like a run in which nothing happened.
-pub fn require_label(data: &DataOptions, label: &str) -> Result<()> {
-    let filter = Filter { label: Some(label.to_owned()), ..Filter::default() };
-    let others = |store: &Store| {
-        store.jobs(&filter, Page::latest(1))?.is_empty().then(|| store.labels(LABELS_SHOWN)).transpose()
-    };
-    match history::read(data, others)? {
-        Some(None) => Ok(()),
-        known => Err(unknown_label(label, &known.flatten().unwrap_or_default())),
-    }
-}
-
-fn unknown_label(label: &str, known: &[String]) -> Error {
-    let known: Vec<_> = known.iter().map(|label| format!("{label:?}")).collect();
-    let choice =
-        if known.is_empty() { String::new() } else { format!(". The history has {}", known.join(", ")) };
-    anyhow!("no request has the label {label:?}. Label a run with `gpuspan run --label NAME`{choice}")
 }
 
 fn heading(scope: &Scope) -> String {

@@ -7,7 +7,7 @@ use clap::Args;
 use serde_json::Value;
 
 use super::options::DataOptions;
-use super::{history, print, table};
+use super::{history, print, print_json, table};
 use crate::model::{StoredJob, StoredSpan, attr, duration, printable};
 
 #[derive(Args)]
@@ -31,7 +31,7 @@ pub fn show(options: &ShowOptions) -> Result<u8> {
         tracing::info!("{} requests share this trace, and this is the latest", jobs.len());
     }
     let job = jobs.iter().find(|job| job.detail.attributes.contains_key(attr::JOB)).unwrap_or(&jobs[0]);
-    print(&(serde_json::to_string_pretty(&job.whole())? + "\n"))
+    print_json(&job.whole())
 }
 
 fn plain(value: &Value) -> String {

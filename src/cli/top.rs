@@ -7,16 +7,18 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use clap::Args;
 
-use super::{address, print};
+use super::dashboard::DEFAULT_ADDRESS;
+use super::{address, print, print_json};
+use crate::instrument::environment::TOKEN_VARIABLE;
 use crate::top::{self, Admin, Snapshot};
 
 #[derive(Args)]
 pub struct TopOptions {
     /// The admin port of the sidecar whose requests are shown
-    #[arg(long, env = "GPUSPAN_ADMIN", value_name = "ADDRESS", default_value = "127.0.0.1:6008", value_parser = address::listen)]
+    #[arg(long, env = "GPUSPAN_ADMIN", value_name = "ADDRESS", default_value_t = DEFAULT_ADDRESS, value_parser = address::listen)]
     admin: SocketAddr,
     /// The sidecar's token, if it has one
-    #[arg(long, env = "GPUSPAN_ADMIN_TOKEN", value_name = "TOKEN", hide_env_values = true)]
+    #[arg(long, env = TOKEN_VARIABLE, value_name = "TOKEN", hide_env_values = true)]
     admin_token: Option<String>,
     /// Seconds between readings
     #[arg(long, env = "GPUSPAN_INTERVAL", value_name = "SECONDS", default_value = "1", value_parser = interval)]
@@ -33,7 +35,7 @@ pub fn top(options: &TopOptions) -> Result<u8> {
     let admin = Admin::new(options.admin, options.admin_token.as_deref()).map_err(|error| anyhow!(error))?;
     let is_dumb = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
     if options.json {
-        print(&(serde_json::to_string_pretty(&Snapshot::take(admin)?.json())? + "\n"))
+        print_json(&Snapshot::take(admin)?.json())
     } else if options.once || is_dumb || !std::io::stdout().is_terminal() {
         print(&Snapshot::take(admin)?.text())
     } else {

@@ -5,7 +5,7 @@ use clap::error::ErrorKind;
 use clap::{Command, CommandFactory, FromArgMatches};
 use clap_complete::Shell;
 
-use super::options::Cli;
+use super::commands::Cli;
 use crate::instrument::keeper;
 use crate::model::printable;
 

@@ -66,8 +66,7 @@ pub fn collector() -> Verdict {
             Ok(transport) => transport,
             Err(error) => return misconfigured(&error),
         };
-    let listens = |port| std::net::TcpStream::connect(("localhost", port)).is_ok();
-    if default_port.is_some_and(|port| !listens(port)) {
+    if default_port.is_some_and(|port| !transport::listens_locally(port)) {
         return Verdict::warning(
             format!("nothing listens at {endpoint}, so no trace is exported"),
             "The history and the dashboard need none. For traces, start one or set OTEL_EXPORTER_OTLP_ENDPOINT",

@@ -4,8 +4,7 @@ use ratatui::prelude::*;
 
 use super::figures::{self, percent, text};
 use super::grid::Column::{Figure, Text, Word};
-use super::grid::{align, fit, heading};
-use super::screen::rule;
+use super::grid::{align, fit, heading, rule};
 use super::state::{State, Trend};
 use crate::device::survey::Card;
 use crate::model::printable;

@@ -52,6 +52,16 @@ pub fn heading<const N: usize>(titles: [&'static str; N]) -> [Span<'static>; N] 
     titles.map(Stylize::dim)
 }
 
+/// A section's title.
+pub fn rule(title: String, note: String, width: usize) -> Line<'static> {
+    let mut line = Line::from(title.bold());
+    line.extend((!note.is_empty()).then(|| Span::raw(format!("  {note}"))));
+    if let Some(rest) = width.checked_sub(line.width() + 1) {
+        line.push_span(format!(" {}", "─".repeat(rest)).dim());
+    }
+    fit(line, width)
+}
+
 /// At most `room` cells of the line.
 pub fn fit(line: Line<'static>, room: usize) -> Line<'static> {
     if line.width() <= room {

@@ -4,7 +4,7 @@ use ratatui::prelude::*;
 use ratatui::widgets::Paragraph;
 
 use super::figures::text;
-use super::grid::fit;
+use super::grid::{fit, rule};
 use super::state::State;
 use super::{devices, lists};
 use crate::model::printable;
@@ -65,16 +65,6 @@ fn header(state: &State, width: usize) -> Line<'static> {
     };
     if let Some(gap) = width.checked_sub(line.width() + keys.width()).filter(|gap| *gap >= 2) {
         line.extend([Span::raw(" ".repeat(gap)), keys]);
-    }
-    fit(line, width)
-}
-
-/// A section's title.
-pub fn rule(title: String, note: String, width: usize) -> Line<'static> {
-    let mut line = Line::from(title.bold());
-    line.extend((!note.is_empty()).then(|| Span::raw(format!("  {note}"))));
-    if let Some(rest) = width.checked_sub(line.width() + 1) {
-        line.push_span(format!(" {}", "─".repeat(rest)).dim());
     }
     fit(line, width)
 }

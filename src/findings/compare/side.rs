@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::findings::jobs::has_kernel_records;
-use crate::findings::jobs::{is_phase, is_set, is_sound, is_stage, step_ms};
+use crate::findings::jobs::{has_kernel_records, is_phase, is_set, is_sound, is_stage, step_ms};
 use crate::model::{StoredJob, StoredSpan, attr};
 
 const PHASES: [&str; 5] = ["upload", "queue", "preprocess", "run", "postprocess"];

@@ -9,7 +9,7 @@ import { GPU_HEIGHT, total } from "./layout.js";
 
 /** @typedef {import("./layout.js").Layout} Layout @typedef {import("../types.js").Wait} Wait */
 
-export const HEADLINES = 3;
+const HEADLINES = 3;
 
 /** The longest wait of each pair of users, the longest first. @param {Wait[]} waits */
 export function worstWaits(waits) {
