@@ -192,6 +192,19 @@ def test_requests_are_sorted_filtered_and_totalled(rig, page):
     expect(page.get_by_text("No request matches")).to_be_visible()
 
 
+def test_forecasts_are_called_that(rig, page):
+    def sample(found):
+        if "device" in found and "kernels" in found:
+            found["is_sampled"] = True
+
+    page.goto(replay_dashboard(rig, rewrite(KNOWN, rig.folder / "sampled", sample)) + "#/requests")
+    expect(column(page, 7)).to_contain_text(["≈"] * 4)
+    expect(card(page, "Totals by function")).to_contain_text("≈ 500 ms")
+    column(page, 2).first.get_by_role("link").click()
+    expect(page.locator("main .notice")).to_contain_text("are forecasts")
+    expect(card(page, "Top kernels")).to_contain_text("Forecast time")
+
+
 def test_an_incident_leads_to_its_victim_and_its_culprit(rig, page):
     [incident] = json.loads(gpuspan("replay", "--json", "--incidents", OOM).stdout)
     attributes = incident["attributes"]
@@ -272,7 +285,7 @@ def test_with_no_gpu_no_probe_and_no_requests_it_says_how_to_get_them(rig, doubl
     httpx.get(f"{app.url}/{quote(HOSTILE)}", headers={"user-agent": HOSTILE})
     expect(column(page, 7)).to_have_text(["–"])  # noqa: RUF001
     column(page, 2).get_by_role("link").click()
-    expect(card(page, "Top kernels")).to_contain_text("--timing kernels")
+    expect(card(page, "Top kernels")).to_contain_text("--timing auto")
     expect(page.locator(".tile span")).to_have_text(["Duration"])
     expect(page.locator("details")).to_contain_text(HOSTILE)
     page.goto(address_of(app) + "#/request?trace=ffff")

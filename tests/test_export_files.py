@@ -183,6 +183,18 @@ def test_stages_streams_devices_and_batches_of_a_live_app(rig, doubles):
     assert len(kernels(*batch)) == round(sum(1 / int(job.output) for job in batch)) < 4
 
 
+def test_forecast_kernels_have_tracks_of_their_own(tmp_path):
+    run = Run()
+    run.request("traced", [(0, 5)])
+    run.request("counted", [(0, 5)], sampled=True)
+    trace = Trace(run.store(tmp_path))
+    titles = {event["tid"]: event["args"]["name"] for event in trace.events if event["name"] == "thread_name"}
+    placed = {event["args"]["request"]: titles[event["tid"]] for event in trace.of("kernel")}
+    assert placed == {"gradio traced": "kernels 1", "gradio counted": "forecast kernels 1"}
+    (note,) = trace.notes
+    assert "forecasts for 1 request" in note
+
+
 def test_what_was_not_kept_or_was_cut_is_said(long_run, tmp_path):
     trace = Trace(long_run)
     bare = [event for event in trace.of("request") if event["args"].get("kernel_detail") == "not kept"]

@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 from support import GPUSPAN, TESTS, eventually, free_port
+from support.histories import Run, output_of
 from support.recordings import gpuspan, replay
 from support.shortages import stored_incidents
 
@@ -77,6 +78,15 @@ def test_show_takes_a_trace_ids_first_digits(known):
     for absent in ("f" * 32, "not hex", "a" * 40):
         done = gpuspan("show", absent, "--data-dir", known)
         assert (done.returncode, "`gpuspan requests` lists them" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_a_forecast_is_called_one(tmp_path, sampled):
+    run = Run()
+    run.request("decode", [(0, 5)], sampled=sampled)
+    (trace,) = traces(run.store(tmp_path))
+    assert ("~" in output_of(tmp_path, "requests")) == sampled
+    assert ("forecasts" in output_of(tmp_path, "show", trace)) == sampled
 
 
 def test_with_no_history_the_answer_is_empty_and_nothing_is_created(tmp_path):

@@ -8,7 +8,11 @@ use serde_json::Value;
 
 use super::options::DataOptions;
 use super::{history, print, print_json, table};
+use crate::findings::is_sampled;
 use crate::model::{StoredJob, StoredSpan, attr, duration, printable};
+
+const SAMPLED: &str = "It was sampled: its kernels were counted, and their times and its blocking are forecasts. \
+                       `gpuspan run --timing kernels` records them all.";
 
 #[derive(Args)]
 pub struct ShowOptions {
@@ -65,6 +69,7 @@ fn describe(job: &StoredJob) -> String {
     text.extend(
         job.text(attr::INCIDENT_EXPLANATION).map(|explanation| format!("\n{}\n", printable(explanation))),
     );
+    text.extend(is_sampled(job).then(|| format!("\n{SAMPLED}\n")));
     let mut spans = Vec::new();
     add_spans(&job.detail.children, 0, &mut spans);
     if !spans.is_empty() {

@@ -2,7 +2,7 @@
 
 use crate::model::{Record, Span, attr, duration, millis, printable, size};
 
-/// For example: `gradio transcribe  ok  1.23 s  queue 12.0 ms  gpu 61.2 ms (kernels)  trace 4bf9…`.
+/// For example: `gradio transcribe  ok  1.23 s  queue 12.0 ms  gpu 61.2 ms (40 kernels)  trace 4bf9…`.
 pub fn text(record: &Record) -> String {
     let Span { name, window, attributes, .. } = &record.span;
     let mut parts = vec![name.clone()];

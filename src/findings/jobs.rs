@@ -11,7 +11,7 @@ pub const MIN_JOBS: usize = 5;
 pub const MIN_DURATION_MS: f64 = 100.0;
 const MIN_GPU_MS: f64 = 1.0;
 /// The driver samples utilization every 200 ms or so, which says little of a shorter job.
-const MIN_SAMPLED_MS: f64 = 500.0;
+const MIN_ESTIMATED_MS: f64 = 500.0;
 const ACTIVE_UTILIZATION: f64 = 0.05;
 /// Coarser readings mix the time of a request with the time around it.
 const MAX_STEP_MS: u64 = 1000;
@@ -148,6 +148,11 @@ pub fn has_kernel_records(job: &StoredJob) -> bool {
     matches!(job.text(attr::GPU_TIME_METHOD), Some("kernels" | "batch_share" | "sampled"))
 }
 
+/// Whether some or all of its kernels were only counted, so that their times are forecasts.
+pub fn is_sampled(job: &StoredJob) -> bool {
+    job.text(attr::GPU_TIME_METHOD) == Some("sampled")
+}
+
 pub fn function_name(job: &StoredJob) -> &str {
     short_name(&job.name)
 }
@@ -197,8 +202,8 @@ pub fn busy_share(job: &StoredJob) -> Option<f64> {
     let by_kernels = parts.iter().map(|key| job.number(key)).sum::<Option<f64>>();
     let by_driver = job.number(attr::UTILIZATION_MEAN);
     match by_kernels.map(|ms| (ms / running_ms(job)).min(1.0)) {
-        Some(own) => Some(by_driver.map_or(own, |sampled| sampled.max(own))),
-        None => by_driver.filter(|_| running_ms(job) >= MIN_SAMPLED_MS),
+        Some(own) => Some(by_driver.map_or(own, |mean| mean.max(own))),
+        None => by_driver.filter(|_| running_ms(job) >= MIN_ESTIMATED_MS),
     }
 }
 

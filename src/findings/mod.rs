@@ -18,7 +18,7 @@ mod waiting;
 use serde::Serialize;
 
 use self::jobs::Workload;
-pub use self::jobs::{MIN_DURATION_MS, gpu_stretches, hull};
+pub use self::jobs::{MIN_DURATION_MS, gpu_stretches, hull, is_sampled};
 pub use self::scope::{Scope, scope};
 use crate::model::{Gauges, StoredDevice, StoredJob, Tenant, TraceId};
 

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::jobs::{MIN_DURATION_MS, MIN_JOBS, Workload, has_kernel_records, hull};
+use super::jobs::{MIN_DURATION_MS, MIN_JOBS, Workload, has_kernel_records, hull, is_sampled};
 use super::{Evidence, counted};
 use crate::model::attr;
 
@@ -73,9 +73,16 @@ fn gaps(workload: &Workload<'_>) -> Vec<String> {
     if !workload.jobs().any(has_kernel_records) {
         notes.push(
             "No kernels were recorded, so tiny kernels, copies and contention were not judged. Start the app \
-             with `gpuspan run --timing kernels`."
+             with `gpuspan run`; `gpuspan doctor` checks that it can record them."
                 .to_owned(),
         );
+    }
+    if let sampled @ 1.. = workload.jobs().filter(|job| is_sampled(job)).count() {
+        notes.push(format!(
+            "The times of kernels, copies and blocking are forecasts for {}. `gpuspan run --timing kernels` \
+             records them all.",
+            counted(sampled, "request")
+        ));
     }
     if !workload.jobs().any(|job| job.number(attr::POOL_RESERVED_BYTES).is_some()) {
         notes.push("PyTorch's memory pool was not seen, so its reserve was not judged.".to_owned());

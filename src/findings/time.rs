@@ -26,7 +26,7 @@ pub fn host_bound(workload: &Workload<'_>) -> Vec<Finding> {
         let idle = function.measure(|job| Some(1.0 - busy_share(job)?))?;
         let busy = idle.median_of(busy_share).filter(|busy| *busy < HOST_BOUND_BELOW)?;
         let own = of_running(&idle, "of its own kernels", |job| job.number(attr::PART_GPU_MS));
-        let sampled = || {
+        let estimated = || {
             of_running(&idle, "of GPU work, estimated from utilization,", |job| {
                 Some(busy_share(job)? * running_ms(job))
             })
@@ -51,7 +51,7 @@ pub fn host_bound(workload: &Workload<'_>) -> Vec<Finding> {
                 percent(busy),
                 function.name
             ),
-            evidence: [own.or_else(sampled), cpu].into_iter().flatten().collect(),
+            evidence: [own.or_else(estimated), cpu].into_iter().flatten().collect(),
             next_step: format!("{next_step} Name its steps with --stage to see which is slow."),
             trace_ids: idle.greatest(),
             stake: Stake::Time(idle.total_ms()),

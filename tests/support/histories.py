@@ -62,7 +62,7 @@ class Run:
             self.now += part * MS
             self._add({"device": {"read": {"index": 0, "reading": reading}}})
 
-    def request(self, name, kernels, ms=None, outcome="ok", peak=None, **reading):
+    def request(self, name, kernels, ms=None, outcome="ok", peak=None, sampled=False, **reading):
         """`kernels` has the start and length of each in milliseconds."""
         self._tag += 1 << 8
         tag, start = self._tag, self.now
@@ -71,7 +71,7 @@ class Run:
         )
         self.wait(ms or max(at + length for at, length in kernels), **reading)
         runs = [[tag, 0, start + int(at * MS), 0, int(length * MS)] for at, length in kernels]
-        self._probe({"activity": {"device": "GPU-0", "kernels": runs}})
+        self._probe({"activity": {"device": "GPU-0", "kernels": runs, "is_sampled": sampled}})
         if peak:
             pool = dict.fromkeys(["allocated", "reserved", "most_allocated", "most_reserved"], peak)
             share = {"tag": tag, "held": 0, "weights": 0, "peak": peak}

@@ -12,7 +12,7 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 
 use self::lanes::{FlatLanes, NestedLanes};
-use crate::findings::counted;
+use crate::findings::{counted, is_sampled};
 use crate::model::{
     AttributeMap, Gauges, KernelLog, MILLISECOND, Nanos, StoredDevice, StoredJob, StoredSpan, Window, attr,
 };
@@ -59,12 +59,11 @@ impl Trace {
         let untraced = self.jobs.iter().filter(|(job, _)| is_untraced(job)).count();
         if untraced > 0 {
             notes.push(format!(
-                "kernels were not recorded, or had no tag, for {}. Recording takes `gpuspan run --timing kernels`",
+                "kernels were not recorded, or had no tag, for {}. Recording takes `gpuspan run`, with `--timing auto` or `kernels`",
                 counted(untraced, "request")
             ));
         }
-        let sampled = self.jobs.iter().filter(|(job, _)| job.text(attr::GPU_TIME_METHOD) == Some("sampled"));
-        if let sampled @ 1.. = sampled.count() {
+        if let sampled @ 1.. = self.jobs.iter().filter(|(job, _)| is_sampled(job)).count() {
             notes.push(format!(
                 "the kernels' times are forecasts for {}. `gpuspan run --timing kernels` records them all",
                 counted(sampled, "request")
@@ -126,11 +125,14 @@ impl Trace {
             kernels.sort_by_key(|(window, name, ..)| (window.start, window.end, *name));
             // Each member of a batch has all of the batch's kernels.
             kernels.dedup_by(|a, b| (a.0, a.1) == (b.0, b.1) && a.3.id != b.3.id);
-            let (mut lanes, mut tracks, mut short) = (FlatLanes::default(), Vec::new(), BTreeMap::new());
+            let (mut groups, mut short) = (BTreeMap::<_, (FlatLanes, Vec<_>)>::new(), BTreeMap::new());
             for (window, name, delay, job) in kernels {
+                // A viewer shows a track's name beside its slices, and the notes only on request.
+                let title = if is_sampled(job) { "forecast kernels" } else { "kernels" };
+                let (lanes, tracks) = groups.entry(title).or_default();
                 let lane = lanes.place(window);
                 if lane == tracks.len() {
-                    tracks.push(file.track(pid, &format!("kernels {}", lane + 1))?);
+                    tracks.push(file.track(pid, &format!("{title} {}", lane + 1))?);
                 }
                 file.event(&json!({
                     "ph": "X", "cat": if name == "copy" { "copy" } else { "kernel" },

@@ -150,6 +150,13 @@ fn caveats(a: &Tally, b: &Tally) -> Vec<String> {
              and sampled count as kernels."
         ));
     }
+    if a.sampled + b.sampled > 0 {
+        notes.push(format!(
+            "GPU time is a forecast, within 5%, for {} of A's requests and {} of B's. To judge a change that \
+             small, start both with --timing kernels.",
+            a.sampled, b.sampled
+        ));
+    }
     if a.inflated + b.inflated > 0 {
         notes.push(format!(
             "Another process used the GPU during {} of A's requests and {} of B's, which inflates their times.",

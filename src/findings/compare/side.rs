@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use crate::findings::jobs::{has_kernel_records, is_phase, is_set, is_sound, is_stage, step_ms};
+use crate::findings::jobs::{has_kernel_records, is_phase, is_sampled, is_set, is_sound, is_stage, step_ms};
 use crate::model::{StoredJob, StoredSpan, attr};
 
 const PHASES: [&str; 5] = ["upload", "queue", "preprocess", "run", "postprocess"];
@@ -46,6 +46,7 @@ pub struct Tally {
     pub counts: Counts,
     pub values: BTreeMap<Key, Vec<f64>>,
     pub time_methods: BTreeSet<String>,
+    pub sampled: usize,
     pub inflated: usize,
     pub audio_seconds: Vec<f64>,
 }
@@ -77,10 +78,11 @@ impl Side {
 impl Tally {
     fn time(&mut self, job: &StoredJob) {
         self.counts.timed += 1;
+        self.sampled += usize::from(is_sampled(job));
         self.inflated += usize::from(is_set(job, attr::INFLATED));
         self.audio_seconds.extend(job.number(attr::AUDIO_SECONDS));
         self.time_methods.extend(job.text(attr::GPU_TIME_METHOD).map(str::to_owned));
-        // Both come from kernel records, and a batch of one is `kernels`: apart, each would be a biased half.
+        // A batch of one is `kernels`, and so is a job before sampling starts: apart, each would be a biased part.
         let time_method = job
             .text(attr::GPU_TIME_METHOD)
             .map(|method| if has_kernel_records(job) { "kernels" } else { method }.to_owned());

@@ -77,6 +77,13 @@ fn methods_are_kept_apart_and_named() {
 }
 
 #[test]
+fn forecasts_are_told_of_though_both_sides_have_them() {
+    let both = jobs(&USUAL, json!({attr::GPU_TIME_METHOD: "sampled"}));
+    let notes = compared(&both, &both[..2]).remove(0).notes;
+    assert!(notes[0].contains("forecast, within 5%, for 5 of A's requests and 2 of B's"), "{notes:?}");
+}
+
+#[test]
 fn an_absent_figure_has_no_row_and_a_lone_function_comes_last() {
     let both = jobs(&USUAL, json!({}));
     let lone = StoredJob { name: "gradio a_new_one".to_owned(), duration_ms: 1e6, ..job(0) };

@@ -207,6 +207,14 @@ fn what_could_not_be_judged_is_said() {
 }
 
 #[test]
+fn sampled_requests_are_judged_and_called_forecasts() {
+    let mut evidence = busy_for(100.0);
+    evidence.jobs[..6].iter_mut().for_each(|job| change(job, &json!({attr::GPU_TIME_METHOD: "sampled"})));
+    assert_eq!(rules(&evidence), ["host_bound"]);
+    assert!(scope(&evidence).notes[0].contains("forecasts for 6 requests"));
+}
+
+#[test]
 fn incidents_are_gathered_by_cause() {
     let oom = |cause, victim| incident("gpu_out_of_memory", cause, victim);
     let incidents = vec![

@@ -12,15 +12,15 @@ fn host_bound() {
 
 #[test]
 fn host_bound_by_the_drivers_readings_alone() {
-    let sampled = |mean: f64| {
+    let estimated = |mean: f64| {
         with(
             json!({attr::GPU_TIME_METHOD: "estimate", attr::PART_GPU_MS: null, attr::MEMORY_PEAK_BYTES: null,
                     attr::UTILIZATION_MEAN: mean}),
         )
     };
-    assert!(only(&sampled(0.2), "host_bound").evidence[0].contains("estimated"));
-    assert_eq!(rules(&sampled(0.45)), NONE);
-    let mut too_short = sampled(0.2);
+    assert!(only(&estimated(0.2), "host_bound").evidence[0].contains("estimated"));
+    assert_eq!(rules(&estimated(0.45)), NONE);
+    let mut too_short = estimated(0.2);
     too_short.jobs.iter_mut().for_each(|job| (job.duration_ms, job.detail.children) = (300.0, Vec::new()));
     assert_eq!(rules(&too_short), NONE);
 }

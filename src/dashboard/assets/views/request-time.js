@@ -15,7 +15,7 @@ const PARTS = [
   ["host", "Host", "var(--host)"],
 ];
 const NEEDS_KERNELS =
-  "That needs a request that uses the GPU, in an app started by `gpuspan run` or `gpuspan exec` with `--timing kernels`.";
+  "That needs a request that uses the GPU, in an app started by `gpuspan run` or `gpuspan exec` with `--timing auto` or `kernels`.";
 
 const isStage = (span) => span.attributes["gpuspan.stage"];
 const isKernel = (span) => span.attributes["gpu.kernel.time_ms"] != null && !isStage(span);
@@ -121,7 +121,10 @@ export function topKernels(job) {
         ),
     },
     { title: "Runs", cell: (span) => count(span.attributes["gpu.kernel.count"]) },
-    { title: "Time", cell: (span) => [duration(time(span)), meter(time(span) / most)] },
+    {
+      title: job.attributes["gpu.time.method"] === "sampled" ? "Forecast time" : "Time",
+      cell: (span) => [duration(time(span)), meter(time(span) / most)],
+    },
   ];
   return card("Top kernels", table(columns, kernels));
 }

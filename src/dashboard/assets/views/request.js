@@ -1,7 +1,7 @@
 // One request.
 
 import { get, watch } from "../api.js";
-import { fill, h } from "../dom.js";
+import { fill, h, prose } from "../dom.js";
 import {
   blockedMs,
   cost,
@@ -27,10 +27,14 @@ import { breakdown, topKernels, waterfall } from "./request-time.js";
 
 const METHODS = {
   batch_share: "its share of a batch",
-  sampled: "sampled: its kernels were counted, and their times forecast",
+  sampled: "a forecast, within 5%",
   events: "at most, by CUDA events",
   estimate: "estimated from utilization",
 };
+const SAMPLED =
+  "It was sampled: its kernels were counted, and their times and its blocking are forecasts. `gpuspan run --timing kernels` records them all.";
+const PAUSED =
+  "Its kernels are not listed, because the app's own profiler had CUPTI or their forecasts proved wrong.";
 
 /** @type {import("../types.js").View} */
 export function request(root, query, signal) {
@@ -107,6 +111,8 @@ function describe(job, ofTrace) {
       ),
     attributes["gpuspan.incomplete"] &&
       h("p.notice", "Records were lost or its end was not seen, so these figures may be too low."),
+    attributes["gpu.time.method"] === "sampled" && h("p.notice", prose(SAMPLED)),
+    attributes["gpuspan.probe.paused"] && h("p.notice", PAUSED),
     figures(job),
     breakdown(job),
     waterfall(job),

@@ -15,7 +15,8 @@ export function totalsCards({ functions, users, limit }, onPick) {
       h("button.link", { onclick: () => onPick(filter, row.key), title: "List only these" }, nameOf(row.key));
     const failed = (row) => row.failures > 0 && h("span.failed", `${count(row.failures)} failed of `);
     const mark = (row) =>
-      row.rough_gpu_ms > 0 && h("span", { title: `${duration(row.rough_gpu_ms)} of it is estimates or upper bounds` }, "≈ ");
+      row.rough_gpu_ms > 0 &&
+      h("span", { title: `${duration(row.rough_gpu_ms)} of it is forecasts, estimates or upper bounds` }, "≈ ");
     const columns = [
       { title, kind: "name", cell: pick },
       { title: "Requests", cell: (row) => [failed(row), count(row.requests)] },
