@@ -13,7 +13,7 @@ receivers:
         endpoint: ${env:COLLECTOR_HOST:-127.0.0.1}:${env:COLLECTOR_HTTP_PORT:-4318}
 
 processors:
-  # From 80% of the limit it refuses data, and the sidecars count what they lose.
+  # From 80% of the limit it refuses data, and the sidecars hold it and try again.
   memory_limiter:
     check_interval: 1s
     limit_mib: ${env:COLLECTOR_MEMORY_MIB:-1024}
