@@ -77,7 +77,7 @@ impl Trial {
         command.args(&python[1..]).args(["-c", include_str!("trial.py"), MARK, canary::KERNEL]);
         command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
         let (assets, socket) = (&workplace.assets, workplace.socket.path());
-        Instrumentation { assets, socket, timing: Timing::Kernels, stages: &[], move_port: None }
+        Instrumentation { assets, socket, timing: Timing::Auto, stages: &[], move_port: None }
             .apply(&mut command);
 
         let (from_probe, news) = mpsc::sync_channel(MAX_NEWS);
