@@ -197,7 +197,9 @@ def test_forecasts_are_called_that(rig, page):
         if "device" in found and "kernels" in found:
             found["is_sampled"] = True
 
-    page.goto(replay_dashboard(rig, rewrite(KNOWN, rig.folder / "sampled", sample)) + "#/requests")
+    page.goto(replay_dashboard(rig, rewrite(KNOWN, rig.folder / "sampled", sample)))
+    expect(page.locator("main .notice")).to_contain_text("forecasts for 4 sampled requests")
+    go(page, "Requests")
     expect(column(page, 7)).to_contain_text(["≈"] * 4)
     expect(card(page, "Totals by function")).to_contain_text("≈ 500 ms")
     column(page, 2).first.get_by_role("link").click()

@@ -143,6 +143,9 @@ pub struct Lanes {
     /// Start, end, and how much of that it waited behind other jobs' kernels.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub blocked: Vec<(f64, f64, f64)>,
+    /// Whether `busy` and `blocked` are forecasts, in whole or in part.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_sampled: bool,
 }
 
 /// A job on the timeline.
@@ -243,6 +246,6 @@ pub struct Total {
     pub wait_caused_ms: Option<f64>,
     pub energy_j: Option<f64>,
     pub cost: Option<f64>,
-    /// The part of `gpu_ms` that is estimates and upper bounds.
+    /// The part of `gpu_ms` that is estimates, forecasts and upper bounds.
     pub rough_gpu_ms: Option<f64>,
 }

@@ -34,10 +34,11 @@ pub fn processes(cards: &[Card], room: usize) -> Vec<Line<'static>> {
 pub fn requests(live: &Live, room: usize) -> Vec<Line<'static>> {
     let mut rows = vec![heading(["STATE", "AGE", "GPU TIME", "MEMORY", "TRACE", "USER", "REQUEST"])];
     rows.extend(live.jobs.iter().map(|job| {
+        let mark = if job.lanes.is_sampled { "~" } else { "" };
         [
             if job.state == JobState::Queued { "queued".yellow() } else { "running".green() },
             duration(job.duration_ms).into(),
-            known(job.gpu_ms, duration).into(),
+            known(job.gpu_ms, |ms| format!("{mark}{}", duration(ms))).into(),
             known(job.memory_bytes, size).into(),
             job.trace_id.to_string()[..TRACE_DIGITS].to_owned().into(),
             text(&job.user).into(),

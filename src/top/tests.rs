@@ -147,6 +147,13 @@ fn the_selected_device_stays_in_view() {
 }
 
 #[test]
+fn a_forecast_is_marked() {
+    let mut sampled = job("gradio transcribe", JobState::Running);
+    sampled.lanes.is_sampled = true;
+    assert_shows(&text(&state(vec![card(0)], vec![sampled]), 80, 24), &["2.50 s ~120.0 ms"]);
+}
+
+#[test]
 fn a_narrow_screen_keeps_the_name_of_a_request() {
     assert_shows(&text(&busy(1), 46, 24), &["running 2.50 s 120.0 ms gradio transcribe\n"]);
 }

@@ -41,6 +41,7 @@ pub fn lanes(view: &View<'_>, whole: Window, sources: &Sources<'_>) -> Lanes {
         running: running.and_then(within),
         busy: listed(&mut usages(job, sources).map(|usage| &usage.periods)),
         blocked: listed(&mut usages(job, sources).map(|usage| &usage.blocked)),
+        is_sampled: usages(job, sources).any(|usage| usage.is_sampled),
     }
 }
 

@@ -19,6 +19,7 @@
  * @property {[number, number]} [running]
  * @property {Stretch[]} [busy]
  * @property {Stretch[]} [blocked]
+ * @property {boolean} [is_sampled] Whether those two are forecasts.
  *
  * @typedef {object} Gauges
  * @property {number} device

@@ -69,7 +69,7 @@ export function legend() {
     "div.legend",
     entry("queued", "queued"),
     entry("running", "running"),
-    entry("kernels", "its kernels (forecasts, if it was sampled)"),
+    entry("kernels", "its kernels"),
     entry("blocked", "blocked by others' kernels"),
     entry("failed", "failed"),
     h("span", h("b", "→ "), "was in the way of"),

@@ -48,6 +48,7 @@ export function showDetails(tooltip, scene, point, { job, incident }, data) {
 
 function ofJob({ bar, lane, start }, waits) {
   const length = (stretch) => stretch && duration(stretch[1] - stretch[0]);
+  const sum = (stretches) => stretches && duration(total(stretches)) + (bar.is_sampled ? ", forecast" : "");
   const behind = waits.filter((wait) => wait.victim.trace_id === bar.trace_id);
   return [
     h("p.title", swatch(lane.colour), h("b", functionName(bar.name)), outcomeBadge(bar.outcome ?? bar.state)),
@@ -56,8 +57,8 @@ function ofJob({ bar, lane, start }, waits) {
       ["Started", clock(start, "milliseconds")],
       ["Duration", duration(bar.duration_ms)],
       ["Queued", length(bar.queued)],
-      ["Its kernels", bar.busy && duration(total(bar.busy))],
-      ["Blocked", bar.blocked && duration(total(bar.blocked))],
+      ["Its kernels", sum(bar.busy)],
+      ["Blocked", sum(bar.blocked)],
       ...behind.map(({ kind, blocker }) => [
         kind === "queue" ? "Queued behind" : "Mostly by",
         `${functionName(blocker.name)}, ${userName(blocker.user)}`,

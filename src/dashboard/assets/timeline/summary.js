@@ -89,5 +89,5 @@ export function laneLabels({ lanes, jobs, gpuTop }) {
 
 function gpuTime(jobs) {
   const ms = jobs.reduce((sum, job) => sum + total(job.bar.busy), 0);
-  return ms > 0 && ` · GPU ${duration(ms)}`;
+  return ms > 0 && ` · GPU ${jobs.some((job) => job.bar.is_sampled) ? "≈ " : ""}${duration(ms)}`;
 }

@@ -2,7 +2,7 @@
 
 import { get, watch } from "../api.js";
 import { fill, h } from "../dom.js";
-import { count, moment, startOf } from "../format.js";
+import { count, counted, moment, startOf } from "../format.js";
 import { empty } from "../parts.js";
 import { rangeIn, remember } from "../route.js";
 import { noRequestsYet, now, status, whileLive } from "../status.js";
@@ -109,7 +109,7 @@ export function timeline(root, query, signal) {
     if (news !== shownHeadlines) fill(summary, headlines(layout, data));
     shownHeadlines = news;
     fill(blank, !data.bars.length && nothingInView());
-    showNote(omissions(data));
+    showNote(caveats(data));
     for (const chart of charts) {
       chart.element.hidden = !status.devices.length;
       chart.setData(data.gauges);
@@ -181,11 +181,13 @@ function notYetStored(seen, open, stored) {
   return [...seen.values()].map(({ bar }) => bar);
 }
 
-function omissions({ bars, is_cut, unlisted }) {
+function caveats({ bars, is_cut, unlisted }) {
+  const sampled = bars.filter((bar) => bar.is_sampled).length;
   const notes = [
     is_cut &&
       `This period has more requests than are drawn. These are the latest ${count(bars.length)}, from ${moment(startOf(bars[0]))}. Zoom in to see the others.`,
     unlisted > 0 && `${count(unlisted)} more are in flight, and are drawn when they end.`,
+    sampled > 0 && `Kernels and blocking are forecasts for ${counted(sampled, "sampled request")}.`,
   ];
   return notes.filter(Boolean).join(" ");
 }
