@@ -9,8 +9,7 @@ use serde_json::json;
 use super::options::DataOptions;
 use super::{history, print, print_json, table};
 use crate::findings::compare::{self, Counts, Figure, Function, MIN_COUNT, Row, Side, Verdict};
-use crate::findings::counted;
-use crate::model::{Period, duration, printable, size};
+use crate::model::{Period, counted, duration, printable, size};
 use crate::store::Store;
 
 /// Of each side: the latest. More would not sharpen a median.

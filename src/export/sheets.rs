@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde_json::Value;
 
-use crate::model::{Gauges, StoredJob, attr, printable, throttle_names};
+use crate::model::{Gauges, StoredJob, attr, printable, rounded, throttle_names};
 
 const JOB_COLUMNS: [&str; 7] =
     ["start", "start_unix_ns", "trace_id", "span_id", "name", "user", "duration_ms"];
@@ -91,7 +91,6 @@ impl<W: Write> Sheet<W> {
     }
 
     pub fn reading(&mut self, step: &Gauges) -> io::Result<()> {
-        let rounded = |value: f64| (value * 1000.0).round() / 1000.0;
         // An empty cell means unknown, so having no reason needs a word.
         let reasons = step
             .throttle

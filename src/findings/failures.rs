@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::jobs::Workload;
-use super::{Finding, Stake, counted, examples};
-use crate::model::{TraceId, attr};
+use super::{Finding, Stake, examples};
+use crate::model::{TraceId, attr, counted};
 
 const GPU_OOM: &str = "gpu_out_of_memory";
 

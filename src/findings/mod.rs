@@ -100,11 +100,6 @@ fn percent(share: f64) -> String {
     }
 }
 
-/// For example "1 request" or "3 requests".
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 /// The first few that differ: jobs may share their caller's trace.
 fn examples(traces: impl IntoIterator<Item = TraceId>) -> Vec<TraceId> {
     let mut chosen = Vec::new();

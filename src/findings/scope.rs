@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
+use super::Evidence;
 use super::jobs::{MIN_DURATION_MS, MIN_JOBS, Workload, has_kernel_records, hull, is_sampled};
-use super::{Evidence, counted};
-use crate::model::attr;
+use crate::model::{attr, counted};
 
 const NAMES_SHOWN: usize = 5;
 

@@ -28,6 +28,16 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// For example "1 request" or "3 requests".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// To three decimals.
+pub fn rounded(value: f64) -> f64 {
+    (value * 1000.0).round() / 1000.0
+}
+
 /// Milliseconds, for people.
 pub fn duration(ms: f64) -> String {
     if ms < 1000.0 { format!("{ms:.1} ms") } else { format!("{:.2} s", ms / 1000.0) }

@@ -72,7 +72,7 @@ fn json(value: &impl serde::Serialize, usual_bytes: usize) -> serde_json::Result
     String::from_utf8(text).map_err(serde::ser::Error::custom)
 }
 
-/// Its GPU time, if that is an estimate or an upper bound.
+/// Its GPU time, if that is an estimate, a forecast or an upper bound.
 fn rough_gpu_ms(attributes: &Attributes) -> Option<f64> {
     let is_rough = matches!(attributes.text(attr::GPU_TIME_METHOD), Some("estimate" | "events" | "sampled"));
     attributes.number(attr::GPU_TIME_MS).filter(|_| is_rough)

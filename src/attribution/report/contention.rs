@@ -2,12 +2,12 @@
 
 use std::cmp::Reverse;
 
-use super::{MAX_LINKS, Sources, gradio_names, link, rounded};
+use super::{MAX_LINKS, Sources, gradio_names, link};
 use crate::attribution::devices::DeviceUsage;
 use crate::attribution::job::{Job, JobRef};
 use crate::attribution::lifecycle::View;
 use crate::attribution::usage::Usage;
-use crate::model::{Attributes, DeviceInfo, MILLISECOND, Mark, Nanos, Span, Window, attr, millis};
+use crate::model::{Attributes, DeviceInfo, MILLISECOND, Mark, Nanos, Span, Window, attr, millis, rounded};
 
 /// Gradio looks at its queue every 50 ms, so a shorter wait is nobody's doing.
 const QUEUE_POLL: Nanos = 60 * MILLISECOND;

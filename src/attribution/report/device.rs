@@ -1,11 +1,11 @@
 //! The whole device while a job ran.
 
-use super::{Sources, contention, rounded};
+use super::{Sources, contention};
 use crate::attribution::devices::DeviceUsage;
 use crate::attribution::job::Job;
 use crate::attribution::usage::Usage;
 use crate::model::{
-    Attributes, DeviceInfo, FORCED_THROTTLING, Mark, Span, Window, attr, millis, throttle_names,
+    Attributes, DeviceInfo, FORCED_THROTTLING, Mark, Span, Window, attr, millis, rounded, throttle_names,
 };
 
 const MAX_DEVICE_SPANS: usize = 16;

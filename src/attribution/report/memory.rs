@@ -2,7 +2,7 @@
 
 use crate::attribution::lifecycle::View;
 use crate::attribution::memory::Leak;
-use crate::model::{Attributes, InputSize, Mark, Party, Span, attr, size};
+use crate::model::{Attributes, InputSize, Mark, Party, Span, attr, rounded, size};
 
 /// A smaller request is only its envelope.
 const NOTABLE_BODY_BYTES: u64 = 10_000;
@@ -18,7 +18,7 @@ fn input_size(view: &View<'_>) -> InputSize {
 /// A batch's memory is split among its members.
 pub fn add(view: &View<'_>, attributes: &mut Attributes) {
     let input = input_size(view);
-    attributes.set_known(attr::AUDIO_SECONDS, input.audio_seconds.map(super::rounded));
+    attributes.set_known(attr::AUDIO_SECONDS, input.audio_seconds.map(rounded));
     attributes.set_known(attr::IMAGE_WIDTH, input.image.map(|(width, _)| width));
     attributes.set_known(attr::IMAGE_HEIGHT, input.image.map(|(_, height)| height));
 

@@ -163,10 +163,6 @@ pub fn party(view: &View<'_>, functions: &FunctionNames) -> Party {
     }
 }
 
-fn rounded(value: f64) -> f64 {
-    (value * 1000.0).round() / 1000.0
-}
-
 fn link(target: &JobRef, kind: &str) -> Link {
     Link::new(target.trace, target.span, kind, &target.name)
 }

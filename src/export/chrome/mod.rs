@@ -12,9 +12,10 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 
 use self::lanes::{FlatLanes, NestedLanes};
-use crate::findings::{counted, is_sampled};
+use crate::findings::is_sampled;
 use crate::model::{
     AttributeMap, Gauges, KernelLog, MILLISECOND, Nanos, StoredDevice, StoredJob, StoredSpan, Window, attr,
+    counted,
 };
 use crate::protocol::kernel_name;
 
