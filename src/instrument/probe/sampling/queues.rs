@@ -16,7 +16,9 @@ const MAX_BACKLOG_NS: u64 = 2_000_000_000;
 
 #[derive(Default)]
 struct Queue {
+    /// With no gaps between kernels, so that no forecast lies past what really follows it.
     free_at: u64,
+    free_at_latest: u64,
     unfinished: VecDeque<(What, Operation)>,
 }
 
@@ -34,12 +36,13 @@ impl Queues {
     pub fn push(&mut self, what: What, tag: u64, detail: u64, launched: u64, nanos: u64) {
         let queue = self.0.entry(what.device).or_default();
         let start = queue.free_at.max(launched + LATENCY_NS);
-        queue.free_at = start + nanos + GAP_NS;
+        queue.free_at = start + nanos;
+        queue.free_at_latest = queue.free_at_latest.max(start) + nanos + GAP_NS;
         queue.unfinished.push_back((what, Operation { tag, detail, launched, start, end: start + nanos }));
     }
 
-    fn free_at(&self) -> u64 {
-        self.0.values().map(|queue| queue.free_at).max().unwrap_or(0)
+    fn free_at_latest(&self) -> u64 {
+        self.0.values().map(|queue| queue.free_at_latest).max().unwrap_or(0)
     }
 
     /// Whether the wait is as long as the forecasts say.
@@ -47,12 +50,12 @@ impl Queues {
         let is_near = |longer: u64, shorter: u64| longer <= shorter + shorter / 10 + SLACK_NS;
         // Which device it was for is not known, so the one that is done first counts.
         let due = self.0.values().map(|queue| queue.end_of_launches_before(since)).min().unwrap_or(0);
-        is_near(nanos, self.free_at().saturating_sub(since))
+        is_near(nanos, self.free_at_latest().saturating_sub(since))
             && (!is_for_all || is_near(due.saturating_sub(since), at - since))
     }
 
     pub fn is_backed_up(&self, now: u64) -> bool {
-        self.free_at() > now + MAX_BACKLOG_NS
+        self.free_at_latest() > now + MAX_BACKLOG_NS
     }
 
     /// Emits what has finished by `now`. Returns the earliest launch of what has not.
@@ -82,6 +85,14 @@ mod tests {
         };
         assert_eq!([35, 45, 65, 75].map(|ms| explains(ms, true)), [false, true, true, false]);
         assert!(explains(5, false));
+    }
+
+    #[test]
+    fn a_backlog_of_tiny_kernels_may_run_with_gaps_or_without() {
+        let mut queues = Queues::default();
+        (0..20_000).for_each(|_| queues.push(What { device: 0, name: Some(0) }, 256, 0, 0, 1000));
+        let wait = |ms| Wait { since: 1, at: ms * MS, nanos: ms * MS, is_for_all: true };
+        assert_eq!([10, 20, 40, 50].map(|ms| queues.explains(wait(ms))), [false, true, true, false]);
     }
 
     #[test]
