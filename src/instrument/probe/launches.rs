@@ -42,11 +42,13 @@ pub struct Launch {
     pub at: u64,
     pub shape: Option<Shape>,
     pub is_traced: bool,
+    /// Whether it is known to have one record at most.
+    pub is_single: bool,
 }
 
 impl Note {
     pub fn traced(correlation: u32, tag: u64, at: u64) -> Self {
-        Self::Launched(Launch { correlation, tag, at, shape: None, is_traced: true })
+        Self::Launched(Launch { correlation, tag, at, shape: None, is_traced: true, is_single: false })
     }
 
     pub fn at(&self) -> u64 {
@@ -58,7 +60,7 @@ impl Note {
     }
 }
 
-/// All kernels of a graph share one launch, so a launch is kept until its generation retires.
+/// All kernels of a graph share one launch, so only a single kernel's is forgotten before its generation retires.
 #[derive(Default)]
 pub struct Launches {
     /// By correlation id.
@@ -107,7 +109,7 @@ impl Launches {
         mut emit: impl FnMut(&Ran, Option<Shape>, Operation),
     ) -> u64 {
         for ran in std::mem::take(&mut self.orphans).into_iter().chain(records) {
-            let launch = self.young.get(&ran.correlation).or_else(|| self.old.get(&ran.correlation));
+            let launch = self.launch_of(ran.correlation);
             if launch.is_none()
                 && ran.end.saturating_add(PATIENCE_NS) > delivered
                 && self.orphans.len() < MAX_ORPHANS
@@ -134,6 +136,13 @@ impl Launches {
             self.retire(newest.map_or(watermark, |newest| newest.max(watermark)));
         }
         watermark
+    }
+
+    fn launch_of(&mut self, correlation: u32) -> Option<Launch> {
+        [&mut self.young, &mut self.old].into_iter().find_map(|generation| {
+            let launch = *generation.get(&correlation)?;
+            if launch.is_single { generation.remove(&correlation) } else { Some(launch) }
+        })
     }
 
     fn retire(&mut self, at: u64) {
@@ -164,6 +173,16 @@ mod tests {
         assert_eq!(join(&mut launches, vec![ran(5, 300), ran(5, 400)], 2 * GENERATION_NS).0, [7, 7]);
         join(&mut launches, Vec::new(), 4 * GENERATION_NS);
         assert!(launches.young.is_empty() && launches.old.is_empty());
+    }
+
+    #[test]
+    fn a_single_kernels_launch_is_forgotten_at_once() {
+        let mut launches = Launches::default();
+        let launch =
+            Launch { correlation: 5, tag: 7, at: 100, shape: None, is_traced: true, is_single: true };
+        launches.note(Note::Launched(launch));
+        assert_eq!(join(&mut launches, vec![ran(5, 200)], 300).0, [7]);
+        assert!(launches.young.is_empty());
     }
 
     #[test]

@@ -141,13 +141,13 @@ impl Session {
         owner_of(self.tag())
     }
 
-    pub fn launched(&self, correlation: u32, shape: Option<shapes::Shape>) {
+    pub fn launched(&self, correlation: u32, shape: Option<shapes::Shape>, is_single: bool) {
         let tag = self.tag();
         if self.sampling.is_counting() && (tag == 0 || !self.sampling.can_forecast(shape)) {
             self.resume_tracing();
         }
         let is_traced = self.sampling.is_tracing();
-        self.note(Note::Launched(Launch { correlation, tag, at: os::now(), shape, is_traced }));
+        self.note(Note::Launched(Launch { correlation, tag, at: os::now(), shape, is_traced, is_single }));
     }
 
     pub fn report_shortage(&'static self, device: u32, requested: u64, room: Option<Room>, memory: Memory) {

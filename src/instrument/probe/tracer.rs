@@ -178,7 +178,7 @@ unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *const 
                 !allocations::on_call(session, cupti, id, call) && !sampling::on_call(session, id, call);
             (is_launch && call.site == 0).then(|| {
                 let shape = session.sampling.is_allowed().then(|| shapes::of_launch(id, call)).flatten();
-                session.launched(call.correlation, shape);
+                session.launched(call.correlation, shape, shapes::is_one_kernel(id));
             })
         }
     });

@@ -48,6 +48,10 @@ pub fn forget_trail() {
     ALLOCATED.take();
 }
 
+pub fn is_one_kernel(id: u32) -> bool {
+    LAUNCH.contains(&id) || LAUNCH_WITH_CONFIG.contains(&id)
+}
+
 /// `None` for graphs and the rarer copies.
 ///
 /// # Safety

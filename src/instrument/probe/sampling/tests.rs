@@ -36,7 +36,14 @@ impl<'a> App<'a> {
             }
             for _ in 0..count {
                 let (at, shape, is_traced) = (self.now, Some(shape), self.sampling.is_tracing());
-                self.sampler.note(Note::Launched(Launch { correlation: 0, tag, at, shape, is_traced }));
+                self.sampler.note(Note::Launched(Launch {
+                    correlation: 0,
+                    tag,
+                    at,
+                    shape,
+                    is_traced,
+                    is_single: true,
+                }));
                 if is_traced {
                     let operation = Operation { tag, detail: 0, launched: at, start: at, end: at + nanos };
                     self.sampler.ran(shape, KERNEL, operation);
