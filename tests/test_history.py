@@ -1,5 +1,6 @@
 """The history: reading it, its limits, and what it survives."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -203,6 +204,11 @@ def test_size_zero_keeps_none(rig):
     assert list((rig.folder / "data").glob("history*")) == []
 
 
+def schema_version(folder):
+    with contextlib.closing(sqlite3.connect(folder / "history.sqlite")) as history:
+        return history.execute("PRAGMA user_version").fetchone()[0]
+
+
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_each_released_schema_opens_whole(tmp_path, version):
     with (
@@ -210,11 +216,16 @@ def test_each_released_schema_opens_whole(tmp_path, version):
         (tmp_path / "history.sqlite").open("wb") as copy,
     ):
         shutil.copyfileobj(source, copy)
+    assert schema_version(tmp_path) == version
+    before = (tmp_path / "history.sqlite").read_bytes()
     (incident,) = json.loads(gpuspan("incidents", "--json", "--data-dir", tmp_path).stdout)
     assert incident["attributes"]["error.type"] == "gpu_out_of_memory"
     jobs = requests(tmp_path)
     assert (incident["trace_id"] in [job["trace_id"] for job in jobs]) == (version > 1)
     assert all("." in name for job in jobs for name in job["attributes"])
     assert {job["attributes"]["http.request.method"] for job in jobs} <= {"POST"}
+    # Reading must not take the file from an older sidecar.
+    assert schema_version(tmp_path) == max(version, 2)
+    assert ((tmp_path / "history.sqlite").read_bytes() == before) == (version > 1)
     gpuspan("replay", KNOWN, "--data-dir", tmp_path)
-    assert len(requests(tmp_path)) == len(jobs) + 4
+    assert (len(requests(tmp_path)), schema_version(tmp_path)) == (len(jobs) + 4, 3)

@@ -66,27 +66,28 @@ pub fn path_in(data_dir: &Path) -> PathBuf {
 pub struct Store(Connection);
 
 impl Store {
-    /// `None` if there is no such file.
+    /// For reading. `None` if there is no such file.
     pub fn open(path: &Path) -> Result<Option<Self>, Error> {
-        if !path.try_exists()? {
-            return Ok(None);
-        }
+        path.try_exists()?.then(|| Self::connect(path, schema::READABLE_VERSION)).transpose()
+    }
+
+    fn connect(path: &Path, version: u32) -> Result<Self, Error> {
         let mut connection = Connection::open_with_flags(
             path,
             OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX,
         )?;
         connection.busy_timeout(BUSY_PATIENCE)?;
-        schema::migrate(&mut connection)?;
-        Ok(Some(Self(connection)))
+        schema::migrate(&mut connection, version)?;
+        Ok(Self(connection))
     }
 
-    /// SQLite gives its side files the mode of this one.
+    /// For writing. SQLite gives its side files the mode of this one.
     fn create(path: &Path) -> Result<Self, Error> {
         // Closing a descriptor of a file that is open already would drop this process's locks on it.
         match OpenOptions::new().write(true).create_new(true).mode(0o600).open(path) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error.into()),
             created => drop(created),
         }
-        Self::open(path)?.ok_or_else(|| io::Error::from(io::ErrorKind::NotFound).into())
+        Self::connect(path, schema::VERSION)
     }
 }

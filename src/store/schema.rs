@@ -91,6 +91,9 @@ const MIGRATIONS: [&str; 3] = ["
 "];
 
 pub const VERSION: u32 = MIGRATIONS.len() as u32;
+/// The earliest that has all that is read. A reader goes no further, since an older sidecar may be
+/// using the file.
+pub const READABLE_VERSION: u32 = 2;
 
 /// Reads only, so that a file that is not ours to change stays as it is.
 fn version_of(connection: &Connection) -> Result<u32, Error> {
@@ -107,7 +110,8 @@ fn version_of(connection: &Connection) -> Result<u32, Error> {
     }
 }
 
-pub fn migrate(connection: &mut Connection) -> Result<(), Error> {
+/// Brings the file to at least the `wanted` version.
+pub fn migrate(connection: &mut Connection, wanted: u32) -> Result<(), Error> {
     let found = version_of(connection)?;
     if found == 0 {
         // The first can be set only while the file is empty.
@@ -115,15 +119,16 @@ pub fn migrate(connection: &mut Connection) -> Result<(), Error> {
     }
     // A commit then survives the death of the process, without a flush of the disk for each.
     connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 16777216;")?;
-    if found == VERSION {
+    if found >= wanted {
         return Ok(());
     }
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
     // Another process may have got there first.
-    for migration in &MIGRATIONS[version_of(&transaction)? as usize..] {
+    let found = version_of(&transaction)?;
+    for migration in MIGRATIONS.iter().take(wanted as usize).skip(found as usize) {
         transaction.execute_batch(migration)?;
     }
     transaction.pragma_update(None, "application_id", APPLICATION_ID)?;
-    transaction.pragma_update(None, "user_version", VERSION)?;
+    transaction.pragma_update(None, "user_version", wanted.max(found))?;
     Ok(transaction.commit()?)
 }
