@@ -165,6 +165,16 @@ def test_a_date_in_retry_after_is_obeyed(rig):
     assert collector.tries[1] >= due
 
 
+def test_a_first_refusal_that_asks_for_a_long_pause_is_told_at_once(rig):
+    collector = Collector(rig, reply=Reply(429, hint=300)).start()
+    app = rig.serve_http(**collector.environment)
+    trace_of(app)
+    app.wait_for("cannot export to .*429.*spans wait", 20)
+    app.wait_for(trace_of(app), 20)
+    wait_for_values(app, [0], "gpuspan_working", gpuspan_part="trace_export")
+    assert len(collector.tries) == 1
+
+
 def test_headers_and_gzip_reach_a_grpc_collector(rig):
     collector = Collector(rig, "grpc").start()
     address = collector.environment["OTEL_EXPORTER_OTLP_ENDPOINT"].removeprefix("http://")

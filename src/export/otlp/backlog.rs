@@ -9,7 +9,7 @@ use flate2::write::DeflateEncoder;
 
 use super::encoder::Request;
 
-pub const MAX_BYTES: usize = 64 << 20;
+const MAX_BYTES: usize = 64 << 20;
 /// Past this the back end is behind, and memory matters more than the time that packing takes.
 const UNPACKED_BYTES: usize = 2 << 20;
 /// A request's URL and headers, roughly.
@@ -68,15 +68,14 @@ pub struct Backlog {
     /// The ordinary and the vital, each with its oldest first.
     lanes: [VecDeque<Parcel>; 2],
     max_spans: u64,
-    max_bytes: usize,
     spans: u64,
     bytes: usize,
     dropped: u64,
 }
 
 impl Backlog {
-    pub fn new(max_spans: u64, max_bytes: usize) -> Self {
-        Self { lanes: Default::default(), max_spans, max_bytes, spans: 0, bytes: 0, dropped: 0 }
+    pub fn new(max_spans: u64) -> Self {
+        Self { lanes: Default::default(), max_spans, spans: 0, bytes: 0, dropped: 0 }
     }
 
     pub fn add(&mut self, mut parcel: Parcel) {
@@ -100,7 +99,7 @@ impl Backlog {
         self.bytes += parcel.bytes();
         push(&mut self.lanes[usize::from(parcel.is_vital)], parcel);
         // One parcel always stays, or a trace of more spans than the limit could never be sent.
-        while (self.spans > self.max_spans || self.bytes > self.max_bytes)
+        while (self.spans > self.max_spans || self.bytes > MAX_BYTES)
             && self.lanes.iter().map(VecDeque::len).sum::<usize>() > 1
         {
             self.dropped += self.remove([false, true]).map_or(0, |parcel| parcel.spans());

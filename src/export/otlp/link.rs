@@ -6,6 +6,7 @@ use std::sync::mpsc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+use flate2::read::GzDecoder;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE, RETRY_AFTER, TE};
 use http::{HeaderMap, HeaderValue, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
@@ -92,14 +93,19 @@ fn is_distrust(error: &(dyn Error + 'static)) -> bool {
 
 fn post(client: &reqwest::blocking::Client, request: Request, is_json: bool) -> reqwest::Result<Answer> {
     let mut response = client.execute(request.try_into()?)?;
-    let mut body = Vec::new();
-    // The status has said what became of the spans, even if the rest does not come.
-    let _ = response.by_ref().take(MAX_ANSWER_BYTES as u64).read_to_end(&mut body);
+    let body = read_answer(&mut response);
     Ok(match response.status() {
         status if !status.is_success() => http_refusal(status, response.headers()),
         _ if is_json => taken_in_json(&body),
         _ => taken(&body),
     })
+}
+
+/// The status has said what became of the spans, even if the rest does not come.
+fn read_answer(source: impl Read) -> Vec<u8> {
+    let mut answer = Vec::new();
+    let _ = source.take(MAX_ANSWER_BYTES as u64).read_to_end(&mut answer);
+    answer
 }
 
 /// It leaves out the body, which may repeat a key that was sent.
@@ -154,8 +160,17 @@ async fn call(
         // A proxy on the way has answered.
         None if !head.status.is_success() => http_refusal(head.status, &head.headers),
         None => body.map(|_| Answer::Never { reason: "its answer is not gRPC".to_owned() })?,
-        Some(_) => taken(body?.to_bytes().get(GRPC_PREFIX_BYTES..).unwrap_or_default()),
+        Some(_) => taken(&grpc_message(&body?.to_bytes())),
     })
+}
+
+/// A server may answer in the encoding of the request, as Go's do, and that is only ever gzip.
+fn grpc_message(frame: &[u8]) -> Vec<u8> {
+    match frame.split_at_checked(GRPC_PREFIX_BYTES) {
+        Some(([1, ..], zipped)) => read_answer(GzDecoder::new(zipped)),
+        Some((_, message)) => message.to_vec(),
+        None => Vec::new(),
+    }
 }
 
 fn grpc_refusal(status: &Status) -> Answer {
@@ -169,5 +184,29 @@ fn grpc_refusal(status: &Status) -> Answer {
             Answer::Later { reason, hint: retry.and_then(|retry| retry.retry_delay) }
         }
         _ => Answer::Never { reason },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use opentelemetry_proto::tonic::collector::trace::v1::ExportTracePartialSuccess;
+
+    use super::*;
+
+    fn zipped_frame(message: &[u8]) -> Vec<u8> {
+        let mut zipped = Vec::new();
+        flate2::read::GzEncoder::new(message, flate2::Compression::fast()).read_to_end(&mut zipped).unwrap();
+        [&[1], &(zipped.len() as u32).to_be_bytes()[..], &zipped].concat()
+    }
+
+    #[test]
+    fn a_compressed_grpc_answer_is_read_up_to_the_limit() {
+        let told = ExportTracePartialSuccess { rejected_spans: 2, error_message: "too old".into() };
+        let answer = ExportTraceServiceResponse { partial_success: Some(told) }.encode_to_vec();
+        assert_eq!(
+            taken(&grpc_message(&zipped_frame(&answer))),
+            Answer::Taken { rejected: 2, reason: "too old".into() }
+        );
+        assert_eq!(grpc_message(&zipped_frame(&vec![0; 10 * MAX_ANSWER_BYTES])).len(), MAX_ANSWER_BYTES);
     }
 }

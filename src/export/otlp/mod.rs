@@ -81,7 +81,7 @@ impl Otlp {
         let max_spans = number("OTEL_BSP_MAX_QUEUE_SIZE").unwrap_or(u64::MAX).max(1);
         let batch_spans = number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE").unwrap_or(DEFAULT_BATCH_SPANS);
         let delay = Duration::from_millis(number("OTEL_BSP_SCHEDULE_DELAY").unwrap_or(DEFAULT_DELAY_MS));
-        let backlog = Backlog::new(max_spans, backlog::MAX_BYTES);
+        let backlog = Backlog::new(max_spans);
         let queue = Queue::new(exporter.encoder, batch_spans.clamp(1, max_spans) as usize, backlog);
         let shared = Arc::new(Shared::new(queue));
         let sender = Sender::new(shared.clone(), exporter.link, endpoint.clone(), delay);

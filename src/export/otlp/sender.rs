@@ -12,7 +12,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// A back end that asks for more is asked again after this long.
 const LONGEST_HINT: Duration = Duration::from_secs(300);
-/// One quick failure is not worth a warning: a connection that was idle has often just been closed.
+/// One quick failure that may be tried again as quickly is not worth a warning: a connection that
+/// was idle has often just been closed.
 const QUICK: Duration = Duration::from_secs(1);
 /// At the exit, a back end that gives no hint gets this many tries in a row.
 const LAST_TRIES: u32 = 4;
@@ -120,7 +121,8 @@ impl Sender {
             Answer::Later { reason, hint } => (0, Some((reason, "spans wait")), Err(*hint)),
             Answer::Never { reason } => (spans, Some((reason, "spans are lost")), Ok(())),
         };
-        let is_slip = result.is_err() && self.failures == 0 && sent_at.elapsed() < QUICK;
+        let is_brief = |hint: Option<Duration>| sent_at.elapsed().max(hint.unwrap_or_default()) < QUICK;
+        let is_slip = self.failures == 0 && result.is_err_and(is_brief);
         self.failures = if result.is_ok() { 0 } else { self.failures.saturating_add(1) };
         if result.is_ok() {
             parcel.batches.pop_front();

@@ -5,6 +5,7 @@ use prost::Message;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
+use super::backlog::{Batch, Parcel};
 use super::*;
 use crate::attribution::Engine;
 use crate::export::recording::Reader;
@@ -48,7 +49,7 @@ fn survivors(queue: &mut Queue) -> BTreeMap<u128, usize> {
 fn whole_traces_are_dropped_the_ordinary_first_and_the_oldest_first() {
     // A trace has 7 spans: more than a batch of 3 holds, and not a divisor of 10.
     for batch_spans in [3, 10, 14] {
-        let mut queue = queue(false, batch_spans, Backlog::new(42, usize::MAX));
+        let mut queue = queue(false, batch_spans, Backlog::new(42));
         (1..=30).for_each(|id| _ = queue.add(&record(id, 6, id <= 2)));
         assert_eq!(survivors(&mut queue), [1, 2, 27, 28, 29, 30].map(|id| (id, 7)).into());
         assert_eq!(queue.lost(), 24 * 7);
@@ -59,14 +60,18 @@ fn whole_traces_are_dropped_the_ordinary_first_and_the_oldest_first() {
 }
 
 #[test]
-fn the_bound_holds_in_bytes_too() {
-    let mut queue = queue(false, 8, Backlog::new(u64::MAX, 20_000));
-    for id in 1..=1000 {
-        queue.add(&record(id, 3, id == 1));
-        assert!(queue.backlog.bytes() <= 20_000);
+fn no_more_than_64_mib_wait() {
+    // With its head, it takes 1 MiB. It is not packed, since it says that it is.
+    let body = bytes::Bytes::from(vec![0; 1023 << 10]);
+    let request = http::Request::builder().header("content-encoding", "gzip").body(body).unwrap();
+    let mut backlog = Backlog::new(u64::MAX);
+    for spans in 1..=100 {
+        backlog.add(Parcel { batches: [Batch::new(request.clone(), spans)].into(), is_vital: spans == 1 });
+        assert!(backlog.bytes() <= 64 << 20);
     }
-    let left = survivors(&mut queue);
-    assert_eq!((left[&1], left[&1000], queue.lost()), (4, 4, 4 * (1000 - left.len() as u64)));
+    let left: Vec<_> = std::iter::from_fn(|| backlog.take()).map(|parcel| parcel.spans()).collect();
+    assert_eq!(left, [1].into_iter().chain(38..=100).collect::<Vec<_>>());
+    assert_eq!(backlog.dropped(), (2..38).sum::<u64>());
 }
 
 #[test]
@@ -84,7 +89,7 @@ fn a_request_stays_under_4_mib_whatever_the_spans_hold() {
     long.span.children.iter_mut().for_each(|child| child.attributes.set("list", vec![wide(1); 3]));
 
     for is_json in [false, true] {
-        let mut queue = queue(is_json, usize::MAX, Backlog::new(u64::MAX, usize::MAX));
+        let mut queue = queue(is_json, usize::MAX, Backlog::new(u64::MAX));
         [&huge, &many, &huge, &long].into_iter().for_each(|record| _ = queue.add(record));
         assert_eq!(queue.waiting(), 1 + 101 + 1 + 30_001);
         let bodies = bodies(&mut queue);
@@ -127,7 +132,7 @@ fn a_minute_of_200_whisper_jobs_a_second_fits() {
     }
     let largest = jobs.into_iter().max_by_key(|record| record.span.children.len()).unwrap();
 
-    let mut queue = queue(false, DEFAULT_BATCH_SPANS as usize, Backlog::new(u64::MAX, backlog::MAX_BYTES));
+    let mut queue = queue(false, DEFAULT_BATCH_SPANS as usize, Backlog::new(u64::MAX));
     let mut random = StdRng::seed_from_u64(0);
     for index in 0..60 * 200 {
         let mut job = largest.clone();
