@@ -21,6 +21,7 @@ mod model;
 mod pipeline;
 mod protocol;
 mod proxy;
+mod repeats;
 mod store;
 mod timed;
 mod top;

@@ -1,12 +1,14 @@
 //! Whatever can be read from a probe's socket, on through attribution.
 
+use std::collections::VecDeque;
+use std::io::{self, BufReader, ErrorKind, Read};
 use std::sync::LazyLock;
 
 use rand::prelude::*;
 
 use super::wire::Message;
 use super::{decode, listener};
-use crate::fuzz::{Target, replay, seeds};
+use crate::fuzz::{Target, however_split, replay, seeds};
 use crate::model::{DeviceEvent, Event, Fact, GIB, MILLISECOND, ProbeEvent, Reading, SECOND};
 use crate::protocol::privacy::Salt;
 
@@ -30,8 +32,28 @@ fn frames(script: &[u8]) -> Vec<u8> {
     each.concat()
 }
 
+/// A socket that gives one chunk at a time. An empty one is a read that a signal interrupts.
+struct Chunks<'a>(VecDeque<&'a [u8]>);
+
+impl Read for Chunks<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Some(mut chunk) = self.0.pop_front() else { return Ok(0) };
+        let size = chunk.read(buffer)?;
+        if !chunk.is_empty() {
+            self.0.push_front(chunk);
+        }
+        if size == 0 { Err(ErrorKind::Interrupted.into()) } else { Ok(size) }
+    }
+}
+
+/// The sidecar would hang up at the first bad frame, and the next connection would go on.
+fn messages(chunks: Vec<&[u8]>) -> Vec<Result<Message, ErrorKind>> {
+    let mut socket = BufReader::new(Chunks(chunks.into()));
+    std::iter::from_fn(|| listener::next(&mut socket).map_err(|error| error.kind()).transpose()).collect()
+}
+
 /// Beside proxied requests and a device that is being read.
-fn hear(mut stream: &[u8], random: &mut StdRng) -> Vec<Event> {
+fn hear(stream: &[u8], random: &mut StdRng) -> Vec<Event> {
     let from_probe = |at, event| Event { at, fact: Fact::Probe { probe: 1, event: Box::new(event) } };
     let from_device = |at, event| Event { at, fact: Fact::Device(Box::new(event)) };
     let reading = Reading { memory_used_bytes: Some(23 * GIB), power_mw: Some(1), ..Default::default() };
@@ -42,10 +64,8 @@ fn hear(mut stream: &[u8], random: &mut StdRng) -> Vec<Event> {
     });
     let mut events: Vec<_> = before.map(|fact| Event { at: 0, fact }).collect();
     let mut now = SECOND;
-    // The sidecar would hang up at the first bad frame, and the next connection would go on.
-    while !stream.is_empty() {
-        let event =
-            listener::read(&mut stream).ok().and_then(|message| decode::event(message, now, &Salt([0; 16])));
+    for message in however_split(random, |split| messages(split(stream))) {
+        let event = message.ok().and_then(|message| decode::event(message, now, &Salt([0; 16])));
         events.extend(event.map(|(at, event)| {
             assert!(at <= now);
             from_probe(at, event)
@@ -62,6 +82,11 @@ fn hear(mut stream: &[u8], random: &mut StdRng) -> Vec<Event> {
     events
 }
 
+/// Whether the probe told of a job beside the proxied ones, which come out whatever it says.
+fn adds_a_job(stream: &[u8], random: &mut StdRng) -> bool {
+    replay::attribute(hear(stream, random)) > replay::attribute(hear(&[], random))
+}
+
 pub fn scripted_events() -> Vec<Event> {
     hear(&frames(SCRIPT.as_bytes()), &mut StdRng::seed_from_u64(0))
 }
@@ -73,19 +98,19 @@ fn the_script_is_understood() {
         let event = decode::event(listener::read(&mut stream).unwrap(), SECOND, &Salt([0; 16]));
         assert!(event.is_some_and(|(_, event)| event != ProbeEvent::Lost { count: 1 }), "{line}");
     }
+    let random = &mut StdRng::seed_from_u64(0);
+    assert_eq!([SCRIPT, "noise"].map(|script| adds_a_job(&frames(script.as_bytes()), random)), [true, false]);
 }
 
 #[test]
 fn fuzz_the_wires_bytes() {
     let seeds = vec![frames(SCRIPT.as_bytes())];
-    Target { seeds, words: "\x01|\x06|\x09|\x0a|\x0c|\x7f|\0\0\x10\0", quick_rounds: 1000 }
-        .run(|input, random| replay::attribute(hear(input, random)) > 0);
+    Target { seeds, words: "\x01|\x06|\x09|\x0a|\x0c|\x7f|\0\0\x10\0", quick_rounds: 1000 }.run(adds_a_job);
 }
 
 #[test]
 fn fuzz_the_probes_and_the_hooks_messages() {
-    let words =
-        "On|Off|Paused|ok|error|cancelled|crashed|http|direct|queued|run|preprocess|card|null|256|512|257";
+    let words = "Activity|Sampled|On|Off|Paused|ok|error|cancelled|crashed|http|direct|queued|run|preprocess|card|null|256|512|257";
     Target { seeds: seeds([SCRIPT]), words, quick_rounds: 1000 }
-        .run(|input, random| replay::attribute(hear(&frames(input), random)) > 0);
+        .run(|input, random| adds_a_job(&frames(input), random));
 }

@@ -1,13 +1,11 @@
 //! The Unix socket that probes connect to, with a thread for each.
 
-use std::fmt::Arguments;
 use std::fs::{self, Permissions};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use socket2::{Domain, SockAddr, Type};
@@ -18,6 +16,7 @@ use crate::bus::Bus;
 use crate::clock;
 use crate::model::{Event, Fact, MAX_TEXT_BYTES, ProbeEvent, clip, printable};
 use crate::protocol::privacy::Salt;
+use crate::repeats::Repeats;
 
 const MAX_PROBES: usize = 256;
 const BACKLOG: i32 = 1024;
@@ -82,19 +81,6 @@ pub fn listen(path: PathBuf, bus: Bus, salt: Salt) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// For what a client can repeat without end.
-#[derive(Default)]
-struct Repeats(AtomicU64);
-
-impl Repeats {
-    fn warn(&self, problem: Arguments<'_>) {
-        let count = self.0.fetch_add(1, Ordering::Relaxed) + 1;
-        if count.is_power_of_two() {
-            tracing::warn!("{problem} ({count} so far)");
-        }
-    }
-}
-
 struct Shared {
     bus: Bus,
     salt: Salt,
@@ -102,8 +88,7 @@ struct Shared {
 }
 
 fn accept(listener: &UnixListener, bus: Bus, salt: Salt) {
-    let (shared, refusals) =
-        (Arc::new(Shared { bus, salt, strangers: Repeats::default() }), Repeats::default());
+    let (shared, refusals) = (Arc::new(Shared { bus, salt, strangers: Repeats::new() }), Repeats::new());
     for (probe, stream) in (1..).zip(listener.incoming()) {
         match stream {
             Ok(stream) if Arc::strong_count(&shared) <= MAX_PROBES => {
@@ -175,7 +160,7 @@ fn serve(stream: UnixStream, probe: u32, Shared { bus, salt, strangers }: &Share
 }
 
 /// `None` if the stream ends between messages.
-fn next(stream: &mut impl BufRead) -> io::Result<Option<Message>> {
+pub(super) fn next(stream: &mut impl BufRead) -> io::Result<Option<Message>> {
     loop {
         match stream.fill_buf() {
             Ok([]) => return Ok(None),

@@ -4,28 +4,27 @@
 
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use tokio::net::TcpStream;
 
+use super::RETRY_AFTER_SECONDS;
+use crate::repeats::Repeats;
+
 pub const REFUSAL: &str = "gpuspan has too many open connections. Try again in a moment.\n";
 /// Clients may take the first half of it, in order to be refused in their own protocol.
 const MAX_RESERVE: u64 = 128;
 
-static REFUSED: AtomicU64 = AtomicU64::new(0);
+static REFUSALS: Repeats = Repeats::new();
 
 fn leaves_enough(stream: &TcpStream, halves: u64) -> bool {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     let is_enough = (stream.as_raw_fd() as u64) < limit - MAX_RESERVE.min(limit / 8) / 2 * halves;
     if !is_enough {
-        let count = REFUSED.fetch_add(1, Ordering::Relaxed) + 1;
-        if count.is_power_of_two() {
-            tracing::warn!(
-                "the limit of {limit} open files is near, and requests get a 503: {count} so far. Each takes two, so raise `ulimit -Hn`"
-            );
-        }
+        REFUSALS.warn(format_args!(
+            "the limit of {limit} open files is near, and requests get a 503. Each takes two, so raise `ulimit -Hn`"
+        ));
     }
     is_enough
 }
@@ -41,7 +40,9 @@ pub fn admit_client(stream: TcpStream) -> Option<TcpStream> {
         return Some(stream);
     }
     let mut stream = stream.into_std().ok()?;
-    let head = "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: 2";
+    let head = format!(
+        "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: {RETRY_AFTER_SECONDS}"
+    );
     let answer = format!("{head}\r\ncontent-length: {}\r\n\r\n{REFUSAL}", REFUSAL.len());
     // Unread input would turn the close into a reset.
     let _ = stream.read(&mut [0; 16 * 1024]);

@@ -19,7 +19,7 @@ use super::names::Lookup;
 use super::tls::Refusal;
 use super::upstream::{Channel, Failure};
 use super::watch::{Guard, Watch};
-use super::{Proxy, descriptors, headers};
+use super::{Proxy, RETRY_AFTER_SECONDS, descriptors, headers};
 use crate::clock;
 use crate::model::{End, Expect, Fact, GrpcStatus, MILLISECOND, Nanos, SpanId, TraceId, TraceParent};
 use crate::protocol::exchange::Exchange;
@@ -178,7 +178,7 @@ fn bad_gateway(failure: &Failure, watch: &Watch, is_grpc: bool) -> Reply {
         plain_text(StatusCode::BAD_GATEWAY, text.into())
     };
     if matches!(failure, Failure::Unreachable(_)) && !is_grpc {
-        reply.headers_mut().insert(RETRY_AFTER, HeaderValue::from(2));
+        reply.headers_mut().insert(RETRY_AFTER, HeaderValue::from(RETRY_AFTER_SECONDS));
     }
     watch.observe(|exchange, mut emit| exchange.response_head(reply.status(), reply.headers(), &mut emit));
     watch.end(end);

@@ -48,6 +48,8 @@ const MAX_HEADERS: usize = 256;
 const STREAM_WINDOW_BYTES: u32 = 512 * 1024;
 const CONNECTION_WINDOW_BYTES: u32 = 16 * 1024 * 1024;
 const MAX_STREAMS: u32 = 1024;
+/// For a client whose request could not be taken to the app.
+const RETRY_AFTER_SECONDS: u32 = 2;
 
 /// Decides whether a trace will be kept, which the app is told in `traceparent`.
 pub type Sampler = Box<dyn Fn(&SpanContext) -> bool + Send + Sync>;
