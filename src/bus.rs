@@ -72,6 +72,12 @@ impl Bus {
         self.shared.from_probes.fetch_add(1, Ordering::Relaxed);
         let _ = self.probe.send(event);
     }
+
+    /// Events that wait, and those that were dropped since [`Inbox::take_lost`].
+    pub fn unheard(&self) -> u64 {
+        let Shared { from_probes, lost, .. } = &*self.shared;
+        self.shared.small().len() as u64 + from_probes.load(Ordering::Relaxed) + lost.load(Ordering::Relaxed)
+    }
 }
 
 impl Inbox {
@@ -83,6 +89,10 @@ impl Inbox {
         small.into_iter().for_each(&mut handle);
         self.bus.shared.from_probes.fetch_sub(from_probe.is_some().into(), Ordering::Relaxed);
         from_probe.into_iter().for_each(handle);
+    }
+
+    pub fn bus(&self) -> Bus {
+        self.bus.clone()
     }
 
     /// How many small events, and how many of the probes', are waiting.
@@ -104,6 +114,7 @@ mod tests {
         let (bus, inbox) = channel();
         (0..MAX_SMALL_EVENTS + 3).for_each(|_| bus.send(Fact::Tick));
         (0..2).for_each(|at| bus.send_from_probe(Event { at, fact: Fact::Tick }));
+        assert_eq!(bus.unheard(), MAX_SMALL_EVENTS as u64 + 5);
         assert_eq!((inbox.queued(), inbox.take_lost()), ((MAX_SMALL_EVENTS as u64, 2), 3));
         inbox.receive(Duration::ZERO, drop);
         assert_eq!(inbox.queued(), (0, 1));

@@ -2,12 +2,12 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::attribution::Engine;
-use crate::bus::Inbox;
+use crate::bus::{Bus, Inbox};
 use crate::clock;
 use crate::device::Demand;
 use crate::export::metrics::{Health, Metrics};
@@ -20,7 +20,8 @@ const TICK: Duration = Duration::from_millis(50);
 const LIVE_REFRESH: Duration = Duration::from_millis(250);
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
 const LOSS_REPORTS: Duration = Duration::from_secs(30);
-/// With the flush below, a shutdown takes under 5 s.
+/// Under 5 s, and more than the three below together: it runs out only if the thread is stuck.
+const EXIT_PATIENCE: Duration = Duration::from_millis(4750);
 const SETTLE_PATIENCE: Duration = Duration::from_millis(1500);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 const STORE_PATIENCE: Duration = Duration::from_secs(1);
@@ -30,7 +31,8 @@ pub struct Pipeline {
     pub demand: Arc<Demand>,
     pub live: Arc<Mutex<Live>>,
     stop: Arc<AtomicBool>,
-    thread: JoinHandle<()>,
+    bus: Bus,
+    ended: Receiver<()>,
 }
 
 impl Pipeline {
@@ -52,17 +54,24 @@ impl Pipeline {
             live: live.clone(),
             shown_at: Instant::now(),
         };
-        let stopping = stop.clone();
-        let thread = std::thread::Builder::new()
-            .name("pipeline".into())
-            .spawn(move || worker.run(&inbox, &stopping))?;
-        Ok(Self { hook_is_present, demand, live, stop, thread })
+        let (stopping, bus, (ends, ended)) = (stop.clone(), inbox.bus(), mpsc::channel());
+        std::thread::Builder::new().name("pipeline".into()).spawn(move || {
+            worker.run(&inbox, &stopping);
+            drop(ends);
+        })?;
+        Ok(Self { hook_is_present, demand, live, stop, bus, ended })
     }
 
     /// Emits the jobs that are left and flushes.
     pub fn shut_down(self) {
         self.stop.store(true, Ordering::Relaxed);
-        let _ = self.thread.join();
+        if self.ended.recv_timeout(EXIT_PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            let losses = self.live.lock().unwrap_or_else(PoisonError::into_inner).losses;
+            tracing::warn!(
+                "tracing has stalled, so the last jobs and the end of any recording are lost. Check the disk, and that a pipe given to --record is read"
+            );
+            report(Losses { events: losses.events + self.bus.unheard(), ..losses });
+        }
     }
 }
 

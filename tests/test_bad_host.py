@@ -14,11 +14,13 @@ from support import TESTS, app_command, eventually, gpu
 from support.doubles import IDLE, Nvml
 from support.facts import facts
 from support.gradio import Session
+from support.histories import json_of
 from support.listeners import silent
 from support.prometheus import page_of, values, wait_for_values
 from support.recordings import gpuspan
 
 HOUR = 3600
+DRAIN_SECONDS = 25
 
 
 def request(app, seconds=0.3):
@@ -185,6 +187,33 @@ def test_sigterm_with_streams_open_a_stalled_collector_and_a_hung_driver(
     assert app.popen.wait(5) == status
     assert "lost so far: 4 spans" in app.output
     assert "panic" not in app.output
+
+
+@pytest.mark.parametrize(("mode", "status", "outcome"), [("proxy", 0, None), ("run", 143, "crashed")])
+def test_a_job_that_outlasts_the_drain_is_cut_off_stored_and_counted(rig, mode, status, outcome):
+    stalled = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{silent(rig)}"}
+    app = rig.serve(lambda port: app_command("gradio_app.py", port), mode, **stalled)
+    app.wait_for_app("/config")
+    session = Session(app.url)
+    trace = session.join("nap", "600").headers["x-trace-id"]
+    with session.listen() as until:
+        until("process_starts")
+        began = time.monotonic()
+        app.popen.send_signal(signal.SIGTERM)
+        with pytest.raises(httpx.TransportError):
+            until("process_completed")
+        assert time.monotonic() - began >= DRAIN_SECONDS
+    # It promises 5 s more, and the rest is for a busy machine.
+    assert app.popen.wait(began + DRAIN_SECONDS + 7 - time.monotonic()) == status
+    assert "still open after 25 s" in app.output
+    job = json_of(rig.folder / "data", "show", trace)
+    # Behind `proxy` the app goes on, so how the job ends is unknown.
+    assert (job["attributes"].get("gpuspan.outcome"), job["attributes"]["gpuspan.incomplete"]) == (
+        outcome,
+        True,
+    )
+    assert job["duration_ms"] > DRAIN_SECONDS * 1000
+    assert f"lost so far: {1 + len(job['children'])} spans" in app.output
 
 
 @pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])

@@ -18,10 +18,13 @@ from support.ends import CLOSE, Ends, await_hang_up, reset
 from support.processes import Rig
 from support.prometheus import admin_port
 from support.proxy_conformance import MIB, in_background
+from support.shortages import stored_incidents
 from support.usage import open_files, peak_mib, resident_mib
 
 SO_ATTACH_FILTER = 26
 HEAD_SECONDS = 120
+HISTORY_ENTRIES = 16_384
+OOM = b"CUDA error: out of memory"
 
 
 @pytest.fixture
@@ -109,8 +112,9 @@ def test_when_files_run_out_new_requests_are_refused_and_the_rest_goes_on(rig):
         assert (answer.status, answer.header("retry-after")) == (503, "2")
         assert b"too many open connections" in answer.body
     span = ends.sink.take(trace=refused.header("x-trace-id"))
-    assert (span["http.response.status_code"], span.failed) == (503, True)
-    ends.proxy.wait_for(r"open files.* 64 so far.* `ulimit -Hn`", seconds=10)
+    assert (span["http.response.status_code"], span["error.type"]) == (503, "upstream_unreachable")
+    assert span.failed
+    ends.proxy.wait_for(r"open files.* `ulimit -Hn` \(64 so far\)", seconds=10)
     assert httpx.get(f"http://127.0.0.1:{admin_port(ends.proxy)}/healthz").text == "ok\n"
     for client, app in streams:
         app.send_chunk(b"data: more\n\n")
@@ -204,18 +208,27 @@ def test_calls_to_an_app_that_drops_packets_fail_together(rig):
         assert set(callers.map(status, range(5))) == {grpc.StatusCode.UNAVAILABLE}
 
 
-def test_when_the_queue_of_events_overflows_the_loss_is_counted_and_no_job_is_left_open(rig):
-    # A recording that nobody reads stalls the pipeline, as a hung disk would.
+def unread_pipe(rig):
+    """A recording to it stalls the pipeline, as a hung disk would."""
     os.mkfifo(path := rig.folder / "record")
     rig.callback(os.close, recording := os.open(path, os.O_RDONLY | os.O_NONBLOCK))
     fcntl.fcntl(recording, fcntl.F_SETPIPE_SZ, 16_384)
+    return path
+
+
+def flood(ends, count):
+    """Takes the app away, and sends so many requests. Each refusal makes two events."""
+    ends.listener.close()
+    client = ends.connect()
+    in_background(client.send, b"GET / HTTP/1.1\r\nHost: a\r\n\r\n" * count)
+    assert {client.read_response().status for _ in range(count)} == {502}
+
+
+def test_when_the_queue_of_events_overflows_the_loss_is_counted_and_no_job_is_left_open(rig):
+    path, count = unread_pipe(rig), 35_000
     ends = Ends(rig, GPUSPAN_RECORD=path, OTEL_TRACES_SAMPLER="parentbased_always_off")
     client, app = ends.stream("/held")
-    # Each refusal makes two events.
-    ends.listener.close()
-    flood, count = ends.connect(), 35_000
-    in_background(flood.send, b"GET / HTTP/1.1\r\nHost: a\r\n\r\n" * count)
-    assert {flood.read_response().status for _ in range(count)} == {502}
+    flood(ends, count)
     app.send_chunk(b"")
     assert list(client.pieces) == []
 
@@ -225,6 +238,35 @@ def test_when_the_queue_of_events_overflows_the_loss_is_counted_and_no_job_is_le
     ends.proxy.wait_for(r"lost so far: .* [1-9]\d* events in the sidecar")
     eventually(lambda: ends.figure("http_server_active_requests") == 0)
     assert ends.figure("http_server_request_duration_seconds_count") >= count + 2 - lost
+
+
+def test_a_recording_that_has_stalled_does_not_hold_up_the_exit(rig):
+    ends = Ends(rig, GPUSPAN_RECORD=unread_pipe(rig))
+    flood(ends, 10_000)
+    ends.proxy.popen.terminate()
+    # It promises 5 s, and the rest is for a busy machine.
+    assert ends.proxy.popen.wait(7) == 0
+    assert "a pipe given to --record" in ends.proxy.output
+    ends.proxy.wait_for(r"lost so far: .* [1-9]\d* events in the sidecar")
+
+
+def test_when_the_queue_of_the_history_overflows_the_loss_is_counted_and_an_incident_still_waits(rig):
+    (rig.folder / "data").mkdir()
+    (damaged := rig.folder / "data/history.sqlite").write_bytes(b"\xa5" * 4096)
+    ends = Ends(rig, OTEL_TRACES_SAMPLER="parentbased_always_off")
+    client, app = ends.ask()
+    flood(ends, HISTORY_ENTRIES + 100)
+    # The first request of `Ends` waits too.
+    eventually(lambda: ends.figure("gpuspan_losses_total", gpuspan_kind="history") >= 101)
+    ends.proxy.wait_for(r"lost so far: .* [1-9]\d* rows of history")
+    assert ends.figure("gpuspan_queue_size", gpuspan_kind="history") == HISTORY_ENTRIES
+
+    app.start_response(500, [CLOSE, ("Content-Length", len(OOM))])
+    app.send(OOM)
+    eventually(lambda: ends.figure("gpuspan_queue_size", gpuspan_kind="history") > HISTORY_ENTRIES)
+    damaged.unlink()
+    ends.proxy.wait_for("being written again")
+    assert [incident["trace_id"] for incident in stored_incidents(rig)] == [client.trace]
 
 
 def test_slow_heads_and_silently_vanished_clients_are_let_go_and_a_quiet_stream_is_not(dawdlers):
