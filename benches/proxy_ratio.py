@@ -18,8 +18,9 @@ from statistics import median
 
 from support import free_port, is_listening
 from support.doubles import Doubles, Nvml
-from support.load import CountedSidecar, cpu_seconds, memory_mib
+from support.load import CountedSidecar
 from support.processes import Rig
+from support.usage import cpu_seconds, peak_mib
 
 CONNECTIONS = 32
 LOAD_SECONDS = 3
@@ -158,7 +159,7 @@ def compare(rig: Rig, rounds: int, proxy_cpus: list[int], has_device: bool) -> t
             )
         pairs.append((taken["gpuspan"], taken["nginx"]))
 
-    peaks = [memory_mib(proxy.pid, "VmHWM") for proxy in (ours, nginx)]
+    peaks = [peak_mib(proxy.pid) for proxy in (ours, nginx)]
     sidecar.process.stop()
     # wrk does not count the requests that are under way when its time is up, so there are a few more.
     spans, rows, errors = sidecar.sink.spans, sidecar.count_rows(), ours.errors + nginx.errors

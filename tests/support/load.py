@@ -1,13 +1,11 @@
-"""For heavy traffic: a sidecar whose spans and rows are counted, and whose use of the machine is read."""
+"""For heavy traffic: a sidecar whose spans and rows are counted."""
 
 import contextlib
 import gzip
 import os
-import re
 import sqlite3
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 from . import eventually
 
@@ -78,20 +76,10 @@ class CountingSink:
         self._server.server_close()
 
 
-def cpu_seconds(pid):
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-
-def memory_mib(pid, field="VmRSS"):
-    """`VmHWM` is the most that has been resident."""
-    return int(re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
-
-
 class CountedSidecar:
-    """`gpuspan proxy` with its defaults: it exports every span and keeps a history."""
+    """gpuspan with its defaults: it exports every span and keeps a history."""
 
-    def __init__(self, rig, upstream_port, options=(), cpus=None, **environment):
+    def __init__(self, rig, upstream_port, options=(), cpus=None, mode="proxy", **environment):
         self.sink = CountingSink()
         rig.callback(self.sink.close)
         environment |= self.sink.environment
@@ -99,7 +87,7 @@ class CountedSidecar:
         # It counts its CPUs as it starts, so it must inherit them.
         os.sched_setaffinity(0, cpus or own_cpus)
         try:
-            self.process = rig.gpuspan("proxy", "--upstream", upstream_port, *options, **environment)
+            self.process = rig.gpuspan(mode, "--upstream", upstream_port, *options, **environment)
         finally:
             os.sched_setaffinity(0, own_cpus)
         self.pid, self.url = self.process.popen.pid, self.process.url

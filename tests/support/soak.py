@@ -1,14 +1,16 @@
-"""Sends a sidecar many requests, no two alike, and notes its memory and CPU time as it goes.
+"""Sends many requests, no two alike, and notes the memory and CPU time of the sidecar or the app.
 
-The app and its clients are bare protocols on one event loop, since an HTTP library would be
-slower than the sidecar.
+The clients and the app of the sidecar's soak are bare protocols on one event loop, since an HTTP
+library would be slower than the sidecar.
 """
 
 import asyncio
 import itertools
 from dataclasses import dataclass
 
-from .load import CountedSidecar, cpu_seconds, memory_mib
+from . import app_command, free_port, is_listening
+from .load import CountedSidecar
+from .usage import cpu_seconds, private_mib, resident_mib
 
 CONNECTIONS = 16
 REQUESTS_A_CONNECTION = 200
@@ -88,33 +90,52 @@ class Tenth:
     requests: int
     cpu_seconds: float
     resident_mib: float
-    # Without the program's own file, whose pages come and go with the machine's cache.
     private_mib: float
 
 
-async def _soak(rig, requests, report):
-    async with await asyncio.get_running_loop().create_server(_App, "127.0.0.1", 0) as app:
-        sidecar = CountedSidecar(rig, app.sockets[0].getsockname()[1], ["--user-header", "X-User"])
-        port, pid, step = int(sidecar.url.rpartition(":")[2]), sidecar.pid, requests // 10
-        at_start, tenths = cpu_seconds(pid), []
-        for sent in range(step, 10 * step + 1, step):
-            await _send(port, iter(range(sent - step + 1, sent + 1)))
-            assert sidecar.settle(sent, 60), f"{sidecar.sink.spans} spans and {sidecar.rows()} rows of {sent}"
-            tenths.append(
-                Tenth(sent, cpu_seconds(pid) - at_start, memory_mib(pid), memory_mib(pid, "RssAnon"))
-            )
-            report(tenths[-1])
-    assert (sidecar.sink.spans, sidecar.count_rows()) == (sent, sent)
+async def _soak(sidecar, watched_pid, requests, report):
+    port, step = int(sidecar.url.rpartition(":")[2]), requests // 10
+    at_start, tenths = cpu_seconds(watched_pid), []
+    for sent in range(step, 10 * step + 1, step):
+        await _send(port, iter(range(sent - step + 1, sent + 1)))
+        assert sidecar.settle(sent, 60), f"{sidecar.sink.spans} spans and {sidecar.rows()} rows of {sent}"
+        memory = resident_mib(watched_pid), private_mib(watched_pid)
+        tenths.append(Tenth(sent, cpu_seconds(watched_pid) - at_start, *memory))
+        report(tenths[-1])
+    assert sidecar.count_rows() == sent
     assert "lost so far" not in sidecar.process.output
     return tenths
 
 
-def soak(rig, requests, report=print):
+def soak_sidecar(rig, requests, report=print):
     """Fails unless each request is answered, exported and stored."""
-    return asyncio.run(_soak(rig, requests, report))
+
+    async def serve_and_soak():
+        async with await asyncio.get_running_loop().create_server(_App, "127.0.0.1", 0) as app:
+            sidecar = CountedSidecar(rig, app.sockets[0].getsockname()[1], ["--user-header", "X-User"])
+            tenths = await _soak(sidecar, sidecar.pid, requests, report)
+        assert sidecar.sink.spans == tenths[-1].requests
+        return tenths
+
+    return asyncio.run(serve_and_soak())
+
+
+def soak_app(rig, requests, **environment):
+    """The same for `soak_app.py` under `run`, and the figures are the app's."""
+    port = free_port()
+    command = ["--", *app_command("soak_app.py", port, CHAT.decode())]
+    sidecar = CountedSidecar(rig, port, command, mode="run", **environment)
+    pid = int(sidecar.process.wait_for(r"the app is process (\d+)")[1])
+    sidecar.process.wait_until(lambda: is_listening(port))
+    return asyncio.run(_soak(sidecar, pid, requests, print))
 
 
 def growth_mib(tenths):
     """From the second to the fourth tenth, to the last three. The least of each: queues ebb and flow."""
     early, late = (min(tenth.private_mib for tenth in some) for some in (tenths[1:4], tenths[-3:]))
     return late - early
+
+
+def cpu_ratio(tenths):
+    """How many times the CPU time of the first tenth all ten took."""
+    return tenths[-1].cpu_seconds / tenths[0].cpu_seconds
