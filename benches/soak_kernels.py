@@ -23,7 +23,7 @@ MAX_TIME_RATIO = 12
 
 
 def main() -> int:
-    lines, seconds, sizes = [], [], []
+    seconds, sizes = [], []
     with Rig() as rig:
         options = ["--timing", *(sys.argv[1:] or ["auto"])]
         sidecar = rig.serve(lambda port: app_command("gpu_app.py", port), options=options)
@@ -32,7 +32,7 @@ def main() -> int:
         kernels, incomplete, began = Counter[str](), 0, time.monotonic()
         for _ in range(10):
             session = Session(sidecar.url)
-            order = ("plain", KERNELS_IN_A_REQUEST, KERNEL_MS)
+            order = ("burst", KERNELS_IN_A_REQUEST, KERNEL_MS)
             traces = [session.call(*order)[0] for _ in range(REQUESTS_IN_A_TENTH)]
             for job in (sidecar.sink.take(trace=trace) for trace in traces):
                 kernels[job["gpu.time.method"]] += job.attributes.get("gpu.kernel.count", 0)
@@ -40,11 +40,12 @@ def main() -> int:
             ours, apps = map(resident_mib, pids)
             seconds.append(time.monotonic() - began)
             sizes.append((ours, apps))
-            lines.append(
+            print(
                 f"{kernels.total():>10,} kernels, {seconds[-1]:5.1f} s,"
-                f" sidecar {ours:5.1f} MiB, app {apps:6.1f} MiB"
+                f" sidecar {ours:5.1f} MiB, app {apps:6.1f} MiB",
+                flush=True,
             )
-    print(*lines, f"by method: {dict(kernels)}; incomplete jobs: {incomplete}", sep="\n")
+    print(f"by method: {dict(kernels)}; incomplete jobs: {incomplete}")
     is_whole = kernels.total() == 10 * REQUESTS_IN_A_TENTH * KERNELS_IN_A_REQUEST and not incomplete
     is_flat = all(size[-1] - max(size[:5]) < MAX_GROWTH_MIB for size in zip(*sizes, strict=True))
     return 0 if is_whole and is_flat and seconds[-1] < MAX_TIME_RATIO * seconds[0] else 1

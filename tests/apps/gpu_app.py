@@ -34,6 +34,11 @@ def plain(count, ms):
 
 
 @served
+def burst(count, ms):
+    kernels.burst(count, ms)
+
+
+@served
 def steps(count, ms):
     for _ in range(count):
         kernels.spin(1, ms)

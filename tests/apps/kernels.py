@@ -48,6 +48,15 @@ def spin(count, ms, ordinal=0):
     check(use(ordinal).cuStreamSynchronize(None))
 
 
+def burst(count, ms):
+    """As `spin`, with the least Python between launches."""
+    nanos = c_uint64(round(ms * 1e6))
+    arguments, cuda = (c_void_p * 1)(ctypes.addressof(nanos)), use()
+    call = functools.partial(cuda.cuLaunchKernel, _load(0)[1], 1, 1, 1, 1, 1, 1, 0, None, arguments, None)
+    check(max(call() for _ in range(count)))
+    check(cuda.cuStreamSynchronize(None))
+
+
 def new_stream():
     stream = c_void_p()
     check(use().cuStreamCreate(byref(stream), 1))

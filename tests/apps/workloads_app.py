@@ -49,4 +49,6 @@ with gr.Blocks(analytics_enabled=False) as demo:
     amount, answer = gr.Number(precision=0), gr.Textbox()
     for function in (encode, decode, pin):
         gr.Button().click(function, amount, answer, api_name=function.__name__, queue=False)
+# The unused queue polls a thousand times a second. Idle copies would take most of the core that they share.
+demo._queue.sleep_when_free = demo._queue.progress_update_sleep_when_free = 60
 demo.launch(server_port=int(sys.argv[1]))
