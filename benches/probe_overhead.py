@@ -19,7 +19,7 @@ from support.sink import Sink
 WAYS = ("plain", "auto", "kernels", "events")
 COPIES = 2
 # The function, its argument, and for how many seconds the copies take turns.
-WORKLOADS = (("encode", 16, 15), ("decode", 16, 100))
+WORKLOADS = (("encode", 16, 15), ("decode", 16, 70))
 WARM_UP_CALLS = 2
 
 

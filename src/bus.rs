@@ -85,7 +85,11 @@ impl Inbox {
     /// first, so a request's arrival always precedes what the hook says of it.
     pub fn receive(&self, patience: Duration, mut handle: impl FnMut(Event)) {
         let from_probe = self.probe.recv_timeout(patience).ok();
-        let small = std::mem::take(&mut *self.bus.shared.small());
+        let mut queue = self.bus.shared.small();
+        // As many are likely to come again, and growing would copy them on the proxy's thread.
+        let room = Vec::with_capacity(queue.len() + queue.len() / 4);
+        let small = std::mem::replace(&mut *queue, room);
+        drop(queue);
         small.into_iter().for_each(&mut handle);
         self.bus.shared.from_probes.fetch_sub(from_probe.is_some().into(), Ordering::Relaxed);
         from_probe.into_iter().for_each(handle);

@@ -14,7 +14,12 @@ from support.gpu import assert_exact, gpu_environment, run, serve
 from support.shortages import job
 
 # Unoptimized and with one set of dependencies, or each of the four builds would take ten minutes.
-QUICKLY = {"CARGO_PROFILE_RELEASE_OPT_LEVEL": "0", "CARGO_TARGET_DIR": str(CACHE / "install-target")}
+QUICKLY = {
+    "CARGO_PROFILE_RELEASE_OPT_LEVEL": "0",
+    "CARGO_PROFILE_RELEASE_LTO": "false",
+    "CARGO_PROFILE_RELEASE_CODEGEN_UNITS": "16",
+    "CARGO_TARGET_DIR": str(CACHE / "install-target"),
+}
 
 pytestmark = pytest.mark.timeout(1800)
 

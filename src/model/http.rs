@@ -3,24 +3,25 @@
 use std::borrow::Cow;
 use std::net::IpAddr;
 
+use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
 use super::{Digest, Failure, Nanos, Outcome, SpanContext, SpanId};
 
-/// The start of an exchange.
+/// The start of an exchange. It is freed on another thread, which is slow, so short texts are inline.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
     pub context: SpanContext,
     pub expect: Expect,
-    pub method: String,
+    pub method: CompactString,
     pub scheme: Cow<'static, str>,
     pub version: Cow<'static, str>,
-    pub path: String,
+    pub path: CompactString,
     /// The route's template, when the path is one of Gradio's.
     pub route: Option<String>,
     pub query: Option<String>,
-    pub host: Option<String>,
-    pub user_agent: Option<String>,
+    pub host: Option<CompactString>,
+    pub user_agent: Option<CompactString>,
     pub client: IpAddr,
     pub peer: IpAddr,
     pub peer_port: u16,

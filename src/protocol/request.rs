@@ -36,7 +36,7 @@ pub fn span_context(headers: &HeaderMap, fresh_trace: TraceId, span: SpanId) -> 
 
 pub fn describe(head: &Parts, peer: SocketAddr, context: SpanContext, gradio: Option<&Matched>) -> Request {
     let first = |name| header(&head.headers, name).and_then(|list| list.split(',').next()).map(str::trim);
-    let text = |name, limit| header(&head.headers, name).map(|value| clip(value, limit));
+    let text = |name, limit| header(&head.headers, name).map(|value| clip(value, limit).into());
     let peer_address = peer.ip().to_canonical();
     let template = gradio.map(Matched::template);
     let hides_path = gradio.is_some_and(|matched| matched.path_is_secret);
@@ -54,7 +54,7 @@ pub fn describe(head: &Parts, peer: SocketAddr, context: SpanContext, gradio: Op
             _ if is_grpc && head.uri.path() == grpc::HEALTH_WATCH => Expect::Socket,
             other => other,
         },
-        method: clip(head.method.as_str(), MAX_NAME_BYTES),
+        method: clip(head.method.as_str(), MAX_NAME_BYTES).into(),
         scheme: match first(FORWARDED_PROTO) {
             Some("https" | "wss") => "https",
             _ => "http",
@@ -66,10 +66,11 @@ pub fn describe(head: &Parts, peer: SocketAddr, context: SpanContext, gradio: Op
             _ => "1.1",
         }
         .into(),
-        path: clip(template.as_deref().filter(|_| hides_path).unwrap_or(head.uri.path()), MAX_TEXT_BYTES),
+        path: clip(template.as_deref().filter(|_| hides_path).unwrap_or(head.uri.path()), MAX_TEXT_BYTES)
+            .into(),
         route: template,
         query: head.uri.query().filter(|query| !query.is_empty()).map(redact_query),
-        host: host.map(|host| clip(host, 2 * MAX_NAME_BYTES)),
+        host: host.map(|host| clip(host, 2 * MAX_NAME_BYTES).into()),
         user_agent: text(USER_AGENT, 2 * MAX_NAME_BYTES),
         client: first(FORWARDED_FOR).and_then(|client| client.parse::<IpAddr>().ok()).unwrap_or(peer_address),
         peer: peer_address,

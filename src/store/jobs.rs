@@ -117,10 +117,10 @@ impl<'a> Inserter<'a> {
                 energy_j,
                 cost,
                 rough_gpu_ms,
-                job.outcome,
-                job.name,
-                job.user,
-                job.label,
+                job.outcome.as_deref(),
+                job.name.as_str(),
+                job.user.as_deref(),
+                job.label.as_deref(),
             ])?
         {
             let holder = "SELECT span FROM jobs WHERE id = ?";

@@ -1,6 +1,8 @@
 //! A job as it waits for the writer. It takes a third of the memory of its span, and is made while
 //! that is still in the CPU's cache.
 
+use compact_str::CompactString;
+
 use super::keys::Short;
 use crate::model::{
     Attributes, Detail, FinishedJob, KernelLog, Nanos, Period, Record, Span, SpanId, StoredLink, StoredSpan,
@@ -20,10 +22,10 @@ pub struct JobRow {
     pub figures: [Option<f64>; FIGURES.len() - 1],
     pub peak_bytes: Option<f64>,
     pub has_failed: bool,
-    pub outcome: Option<String>,
-    pub name: String,
-    pub user: Option<String>,
-    pub label: Option<String>,
+    pub outcome: Option<CompactString>,
+    pub name: CompactString,
+    pub user: Option<CompactString>,
+    pub label: Option<CompactString>,
     pub lanes_json: String,
     pub span_json: String,
     pub kernels: Option<Box<KernelLog>>,
@@ -51,10 +53,10 @@ impl JobRow {
             ],
             peak_bytes: told.number(attr::MEMORY_PEAK_BYTES),
             has_failed: span.failed,
-            outcome: told.text(attr::OUTCOME).map(str::to_owned),
-            label: told.text(attr::LABEL).map(str::to_owned),
-            name: span.name,
-            user,
+            outcome: told.text(attr::OUTCOME).map(Into::into),
+            label: told.text(attr::LABEL).map(Into::into),
+            name: span.name.into(),
+            user: user.map(Into::into),
             lanes_json: json(&lanes, 32)?,
             span_json,
             kernels: kernels.map(Box::new),
