@@ -1,6 +1,6 @@
 //! What traces and metrics say of where they come from.
 
-use opentelemetry::{Key, KeyValue};
+use opentelemetry::{InstrumentationScope, Key, KeyValue};
 use opentelemetry_sdk::Resource;
 
 /// For a recording, which this machine and this process did not make.
@@ -29,4 +29,8 @@ fn with_defaults(defaults: impl IntoIterator<Item = KeyValue>) -> Resource {
 fn random_uuid() -> String {
     let hex = format!("{:032x}", rand::random::<u128>());
     format!("{}-{}-4{}-a{}-{}", &hex[..8], &hex[8..12], &hex[13..16], &hex[17..20], &hex[20..])
+}
+
+pub fn scope() -> InstrumentationScope {
+    InstrumentationScope::builder("gpuspan").with_version(env!("CARGO_PKG_VERSION")).build()
 }

@@ -11,6 +11,7 @@ use opentelemetry_sdk::trace::{
     Config, SamplingDecision, ShouldSample, SpanData, SpanEvents, SpanLimits, SpanLinks,
 };
 
+use super::resource;
 use crate::model::{
     Attributes, MAX_TEXT_BYTES, Nanos, Record, Span, SpanContext, SpanId, TraceId, Value, attr, clip,
 };
@@ -81,12 +82,8 @@ impl Room {
     }
 }
 
-/// Spans, and the most bytes that each can take.
-#[derive(Default)]
-pub struct Spans {
-    pub data: Vec<SpanData>,
-    pub sizes: Vec<usize>,
-}
+/// Each with the most bytes that it can take.
+pub type Spans = Vec<(SpanData, usize)>;
 
 pub struct Converter {
     scope: InstrumentationScope,
@@ -99,15 +96,13 @@ pub struct Converter {
 struct Trace<'a> {
     record: &'a Record,
     state: TraceState,
-    /// Where its spans begin in the list that they are added to.
-    first: usize,
 }
 
 impl Converter {
     pub fn from_env(sizes: Sizes) -> Self {
         let limit = ["OTEL_SPAN_ATTRIBUTE_VALUE_LENGTH_LIMIT", "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT"];
         Self {
-            scope: InstrumentationScope::builder("gpuspan").with_version(env!("CARGO_PKG_VERSION")).build(),
+            scope: resource::scope(),
             limits: Config::default().span_limits,
             max_value_bytes: limit
                 .iter()
@@ -117,20 +112,19 @@ impl Converter {
         }
     }
 
-    /// Appends to `spans`.
-    pub fn convert(&self, record: &Record, spans: &mut Spans) {
+    pub fn convert(&self, record: &Record) -> Spans {
         let state = record.context.tracestate.as_deref().and_then(|state| state.parse().ok());
-        let trace = Trace { record, state: state.unwrap_or_default(), first: spans.data.len() };
-        self.add(&trace, &record.span, None, spans);
+        let trace = Trace { record, state: state.unwrap_or_default() };
+        let mut spans = Vec::with_capacity(1 + record.span.children.len());
+        self.add(&trace, &record.span, None, &mut spans);
         // Children first: whoever sees the job's span then has the whole trace.
-        spans.data[trace.first..].reverse();
-        spans.sizes[trace.first..].reverse();
+        spans.reverse();
+        spans
     }
 
     fn add(&self, trace: &Trace<'_>, span: &Span, parent: Option<SpanId>, spans: &mut Spans) {
         let job = &trace.record.context;
-        let index = spans.data.len() - trace.first;
-        let id = if parent.is_none() { job.span } else { job.span.derive(index as u64) };
+        let id = if parent.is_none() { job.span } else { job.span.derive(spans.len() as u64) };
         let wall = |at: Nanos| {
             SystemTime::UNIX_EPOCH + Duration::from_nanos(at.saturating_add_signed(trace.record.unix_offset))
         };
@@ -165,8 +159,7 @@ impl Converter {
 
         let is_server = parent.is_none() && span.attributes.get(attr::INCIDENT).is_none();
         let parent_id = parent.or(job.parent.map(|caller| caller.span));
-        spans.sizes.push(MAX_SPAN_BYTES - room.0);
-        spans.data.push(SpanData {
+        let data = SpanData {
             span_context: span_context(job.trace, id, true, false, state),
             parent_span_id: parent_id.map_or(otel::SpanId::INVALID, |id| id.0.into()),
             parent_span_is_remote: is_server && job.parent.is_some(),
@@ -180,7 +173,8 @@ impl Converter {
             links,
             status: error.map_or(Status::Unset, Status::error),
             instrumentation_scope: self.scope.clone(),
-        });
+        };
+        spans.push((data, MAX_SPAN_BYTES - room.0));
         span.children.iter().for_each(|child| self.add(trace, child, Some(id), spans));
     }
 

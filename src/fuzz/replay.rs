@@ -10,7 +10,7 @@ use super::{Target, fixtures};
 use crate::attribution::Engine;
 use crate::export::line;
 use crate::export::recording::Reader;
-use crate::export::spans::{Converter, Sizes, Spans};
+use crate::export::spans::{Converter, Sizes};
 use crate::instrument::fuzz::scripted_events;
 use crate::model::{Event, Fact, Output, Record, Row};
 
@@ -22,7 +22,7 @@ pub fn attribute(events: impl IntoIterator<Item = Event>) -> usize {
     let (mut engine, converter, mut jobs) = (Engine::default(), Converter::from_env(Sizes::JSON), 0);
     let show = |record: &Record, row: Row<'_>| {
         serde_json::to_vec(&row).unwrap();
-        converter.convert(record, &mut Spans::default());
+        converter.convert(record);
     };
     let mut emit = |output| match output {
         Output::Job(job) => {

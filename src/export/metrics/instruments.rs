@@ -5,11 +5,12 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use opentelemetry::KeyValue;
 use opentelemetry::metrics::{self, AsyncInstrument, Meter, MeterProvider};
-use opentelemetry::{InstrumentationScope, KeyValue};
 use opentelemetry_sdk::metrics::SdkMeterProvider;
 
 use crate::clock;
+use crate::export::resource;
 use crate::model::{Nanos, SECOND};
 
 /// A figure that has not been confirmed for this long has no series.
@@ -32,8 +33,7 @@ pub struct Meters(Vec<Meter>);
 
 impl Meters {
     pub fn new<'a>(providers: impl Iterator<Item = &'a SdkMeterProvider>) -> Self {
-        let scope = InstrumentationScope::builder("gpuspan").with_version(env!("CARGO_PKG_VERSION")).build();
-        Self(providers.map(|provider| provider.meter_with_scope(scope.clone())).collect())
+        Self(providers.map(|provider| provider.meter_with_scope(resource::scope())).collect())
     }
 
     pub fn counter(&self, Metric(name, unit, help): Metric) -> Counter {

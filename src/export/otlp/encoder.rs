@@ -14,7 +14,8 @@ use opentelemetry_otlp::{ExporterBuildError, Protocol, WithExportConfig, WithHtt
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::{SpanData, SpanExporter};
 
-use crate::export::spans::Sizes;
+use super::envelope::{self, Envelope};
+use crate::export::spans::{Sizes, Spans};
 use crate::export::transport::Channel;
 
 /// gRPC servers take 4 MiB, by default.
@@ -34,9 +35,30 @@ impl HttpClient for Tray {
     }
 }
 
+/// Spans that are in no request yet: encoded if there is an envelope, and else whole.
+#[derive(Default)]
+pub struct Pending {
+    whole: Vec<SpanData>,
+    encoded: Vec<u8>,
+    /// The most bytes that each takes.
+    sizes: Vec<usize>,
+    bytes: usize,
+}
+
+impl Pending {
+    pub fn sizes(&self) -> &[usize] {
+        &self.sizes
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
 pub struct Encoder {
     exporter: opentelemetry_otlp::SpanExporter,
     tray: Arc<Tray>,
+    pub(super) envelope: Option<Envelope>,
     pub sizes: Sizes,
 }
 
@@ -58,10 +80,35 @@ impl Encoder {
         };
         let mut exporter = builder.build()?;
         exporter.set_resource(resource);
-        Ok(Self { exporter, tray, sizes })
+        let mut encoder = Self { exporter, tray, envelope: None, sizes };
+        encoder.envelope = encoder.export(Vec::new()).ok().and_then(Envelope::of);
+        Ok(encoder)
     }
 
-    pub fn encode(&mut self, spans: Vec<SpanData>) -> Result<Request, String> {
+    pub fn add(&self, spans: Spans, pending: &mut Pending) {
+        for (span, mut size) in spans {
+            match self.envelope {
+                Some(_) => size = envelope::append(span, &mut pending.encoded),
+                None => pending.whole.push(span),
+            }
+            pending.sizes.push(size);
+            pending.bytes += size;
+        }
+    }
+
+    /// Takes the first `count` spans.
+    pub fn request(&self, pending: &mut Pending, count: usize) -> Result<Request, String> {
+        let bytes: usize = pending.sizes.drain(..count).sum();
+        pending.bytes -= bytes;
+        let Some(envelope) = &self.envelope else {
+            return self.export(pending.whole.drain(..count).collect());
+        };
+        let request = envelope.wrap(pending.encoded.drain(..bytes).as_slice());
+        let fits = request.body().len() <= MAX_REQUEST_BYTES;
+        fits.then_some(request).ok_or_else(|| "the request is too large".to_owned())
+    }
+
+    pub fn export(&self, spans: Vec<SpanData>) -> Result<Request, String> {
         // The tray answers at once, so one poll does it all.
         let polled = pin!(self.exporter.export(spans)).poll(&mut Context::from_waker(Waker::noop()));
         if let Poll::Ready(Err(error)) = polled {

@@ -5,6 +5,7 @@
 
 mod backlog;
 mod encoder;
+mod envelope;
 mod link;
 mod queue;
 mod sender;
@@ -42,7 +43,7 @@ pub struct Exporter {
 impl Exporter {
     /// One batch with no spans, which tries the protocol, TLS and the headers.
     pub fn send_nothing(mut self) -> Result<(), String> {
-        match self.link.send(self.encoder.encode(Vec::new())?) {
+        match self.link.send(self.encoder.export(Vec::new())?) {
             Answer::Taken { .. } => Ok(()),
             Answer::Later { reason, .. } | Answer::Never { reason } => Err(reason),
         }

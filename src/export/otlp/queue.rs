@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use super::backlog::{Backlog, Batch, Parcel};
-use super::encoder::Encoder;
-use crate::export::spans::{Converter, Spans};
+use super::encoder::{Encoder, Pending};
+use crate::export::spans::Converter;
 use crate::model::Record;
 
 /// This leaves the rest of a request's 4 MiB to the resource.
@@ -13,9 +13,14 @@ const MAX_BATCH_BYTES: usize = 3 << 20;
 /// A batch that is still being filled.
 #[derive(Default)]
 struct Draft {
-    spans: Spans,
-    bytes: usize,
+    spans: Pending,
     begun_at: Option<Instant>,
+}
+
+impl Draft {
+    fn len(&self) -> usize {
+        self.spans.sizes().len()
+    }
 }
 
 pub struct Queue {
@@ -47,45 +52,40 @@ impl Queue {
     pub fn add(&mut self, record: &Record) -> bool {
         let lane = usize::from(record.is_vital);
         let draft = &mut self.drafts[lane];
-        let earlier = draft.spans.data.len();
-        self.converter.convert(record, &mut draft.spans);
-        draft.bytes += draft.spans.sizes[earlier..].iter().sum::<usize>();
+        let earlier = draft.len();
+        self.encoder.add(self.converter.convert(record), &mut draft.spans);
         draft.begun_at.get_or_insert_with(Instant::now);
         if !self.is_full(lane) {
             return earlier == 0;
         }
         let draft = &self.drafts[lane];
-        if draft.spans.data.len() > self.max_batch_spans || draft.bytes > MAX_BATCH_BYTES {
+        if draft.len() > self.max_batch_spans || draft.spans.bytes() > MAX_BATCH_BYTES {
             self.seal(lane, earlier);
         }
         if self.is_full(lane) {
-            self.seal(lane, self.drafts[lane].spans.data.len());
+            self.seal(lane, self.drafts[lane].len());
         }
         true
     }
 
     fn is_full(&self, lane: usize) -> bool {
         let draft = &self.drafts[lane];
-        draft.spans.data.len() >= self.max_batch_spans || draft.bytes >= MAX_BATCH_BYTES
+        draft.len() >= self.max_batch_spans || draft.spans.bytes() >= MAX_BATCH_BYTES
     }
 
     /// Moves the first `count` spans of a draft to the backlog.
     fn seal(&mut self, lane: usize, mut count: usize) {
-        let Draft { spans, bytes, begun_at } = &mut self.drafts[lane];
+        let Draft { spans, begun_at } = &mut self.drafts[lane];
         let mut parcel = Parcel { batches: Default::default(), is_vital: lane == 1 };
         while count > 0 {
             let mut total = 0;
-            let fitting = spans.sizes.iter().take(count.min(self.max_batch_spans)).take_while(|size| {
+            let fitting = spans.sizes().iter().take(count.min(self.max_batch_spans)).take_while(|size| {
                 total += **size;
                 total <= MAX_BATCH_BYTES
             });
             let length = fitting.count();
             count -= length;
-            *bytes -= spans.sizes.drain(..length).sum::<usize>();
-            // The batch is most or all of the draft, so it is the rest that is moved.
-            let mut rest = Vec::with_capacity(spans.data.len());
-            rest.extend(spans.data.drain(length..));
-            match self.encoder.encode(std::mem::replace(&mut spans.data, rest)) {
+            match self.encoder.request(spans, length) {
                 Ok(request) => parcel.batches.push_back(Batch::new(request, length as u64)),
                 Err(error) => {
                     if self.refused == 0 {
@@ -95,7 +95,7 @@ impl Queue {
                 }
             }
         }
-        *begun_at = (!spans.data.is_empty()).then(Instant::now);
+        *begun_at = (!spans.sizes().is_empty()).then(Instant::now);
         self.backlog.add(parcel);
     }
 
@@ -105,11 +105,11 @@ impl Queue {
     }
 
     pub fn seal_all(&mut self) {
-        (0..self.drafts.len()).for_each(|lane| self.seal(lane, self.drafts[lane].spans.data.len()));
+        (0..self.drafts.len()).for_each(|lane| self.seal(lane, self.drafts[lane].len()));
     }
 
     pub fn waiting(&self) -> u64 {
-        let drafted = self.drafts.iter().map(|draft| draft.spans.data.len() as u64).sum::<u64>();
+        let drafted = self.drafts.iter().map(|draft| draft.len() as u64).sum::<u64>();
         drafted + self.backlog.spans() + self.under_way
     }
 

@@ -6,17 +6,22 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::backlog::{Batch, Parcel};
+use super::encoder::Pending;
 use super::*;
 use crate::attribution::Engine;
 use crate::export::recording::Reader;
 use crate::export::resource;
+use crate::export::spans::{Converter, Sizes};
 use crate::export::transport::Channel;
 use crate::model::{Link, Output, Span, SpanContext, SpanId, TraceId, Value, Window};
 
-fn queue(is_json: bool, batch_spans: usize, backlog: Backlog) -> Queue {
+fn encoder(is_json: bool) -> Encoder {
     let client = reqwest::blocking::Client::builder().tls_certs_only([]).build().unwrap();
-    let encoder = Encoder::new(&Channel::Http { client, is_json }, &resource::instance()).unwrap();
-    Queue::new(encoder, batch_spans, backlog)
+    Encoder::new(&Channel::Http { client, is_json }, &resource::instance()).unwrap()
+}
+
+fn queue(is_json: bool, batch_spans: usize, backlog: Backlog) -> Queue {
+    Queue::new(encoder(is_json), batch_spans, backlog)
 }
 
 fn record(id: u64, children: usize, is_vital: bool) -> Record {
@@ -118,8 +123,7 @@ fn vary(span: &mut Span, random: &mut StdRng) {
     span.children.iter_mut().for_each(|child| vary(child, random));
 }
 
-#[test]
-fn a_minute_of_200_whisper_jobs_a_second_fits() {
+fn whisper_jobs() -> Vec<Record> {
     let recording = include_bytes!("../../../tests/fixtures/recordings/v1-whisper.jsonl.gz");
     let (mut reader, mut engine) = (Reader::new(&recording[..]).unwrap(), Engine::default());
     let mut jobs = Vec::new();
@@ -130,7 +134,28 @@ fn a_minute_of_200_whisper_jobs_a_second_fits() {
             }
         });
     }
-    let largest = jobs.into_iter().max_by_key(|record| record.span.children.len()).unwrap();
+    jobs
+}
+
+#[test]
+fn spans_that_are_encoded_one_by_one_make_the_exporters_own_request() {
+    let (mut encoder, converter) = (encoder(false), Converter::from_env(Sizes::PROTOBUF));
+    let requests = |encoder: &Encoder| {
+        let mut pending = Pending::default();
+        whisper_jobs().iter().for_each(|job| encoder.add(converter.convert(job), &mut pending));
+        [1, 7, pending.sizes().len() - 8].map(|count| {
+            let (head, body) = encoder.request(&mut pending, count).unwrap().into_parts();
+            (head.method, head.uri, head.headers, ExportTraceServiceRequest::decode(body).unwrap())
+        })
+    };
+    let ours = requests(&encoder);
+    assert!(encoder.envelope.take().is_some());
+    assert_eq!(ours, requests(&encoder));
+}
+
+#[test]
+fn a_minute_of_200_whisper_jobs_a_second_fits() {
+    let largest = whisper_jobs().into_iter().max_by_key(|record| record.span.children.len()).unwrap();
 
     let mut queue = queue(false, DEFAULT_BATCH_SPANS as usize, Backlog::new(u64::MAX));
     let mut random = StdRng::seed_from_u64(0);
