@@ -11,7 +11,7 @@ LAYERS = [
     "model",
     "protocol",
     "attribution findings",
-    "allocator bus clock timed",
+    "allocator bus clock repeats timed",
     "device export host instrument proxy store",
     "dashboard doctor top",
     "pipeline",
