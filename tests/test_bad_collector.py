@@ -137,7 +137,8 @@ def test_a_batch_that_is_refused_for_good_is_counted_and_the_next_goes_on(rig, p
     collector.reply = Reply()
     trace = trace_of(app)
     app.wait_for("works again")
-    assert (collector.traces, len(collector.tries), lost(app)) == ([trace], 2, [1])
+    assert (collector.traces, len(collector.tries)) == ([trace], 2)
+    wait_for_values(app, [1], "gpuspan_losses_total", gpuspan_kind="spans")
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
