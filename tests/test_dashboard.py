@@ -10,6 +10,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 from support import TESTS, eventually
+from support.collector import Collector, Reply
 from support.dashboard import address_of, replay_dashboard, rewrite, write_crowd
 from support.doubles import Nvml
 from support.gpu import run, serve
@@ -306,9 +307,8 @@ def test_with_no_history_it_says_so_and_shows_what_is_in_flight(rig, page):
 def test_a_damaged_history_and_losses_are_shown(rig, page):
     (rig.folder / "data").mkdir(mode=0o700)
     (rig.folder / "data/history.sqlite").write_text("not a database" * 100)
-    deaf = rig.enter_context(socket.socket())
-    deaf.bind(("127.0.0.1", 0))
-    app = rig.serve_http(OTEL_EXPORTER_OTLP_ENDPOINT=f"http://127.0.0.1:{deaf.getsockname()[1]}")
+    refusing = Collector(rig, reply=Reply(400)).start()
+    app = rig.serve_http(**refusing.environment)
     httpx.get(app.url)
     page.goto(address_of(app))
     expect(page.locator("#notices")).to_contain_text(re.compile("No history.*move it away"))
