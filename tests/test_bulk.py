@@ -7,7 +7,7 @@ import json
 import pytest
 from support import eventually
 from support.ends import CLOSE, JSON, Ends, passed
-from support.proxy_conformance import CHUNKED, MIB, digest, noise
+from support.raw_http import CHUNKED, MIB, digest, noise
 from support.usage import peak_mib, resident_mib
 
 JOIN = "/gradio_api/queue/join"

@@ -40,9 +40,9 @@ def test_conformance(tmp_path):
         "--data-dir",
         tmp_path,
     ]
-    command = [sys.executable, TESTS / "support/proxy_conformance.py", "--", *proxy]
+    command = [sys.executable, "-m", "support.conformance", "--", *proxy]
     environment = clean_environment(OTEL_TRACES_EXPORTER=None)
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, cwd=TESTS, env=environment, capture_output=True, text=True, check=False)
     assert done.stdout.splitlines()[-1] == "36 passed, 0 failed", done.stdout
 
 

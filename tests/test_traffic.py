@@ -17,7 +17,7 @@ from support import eventually, rpc
 from support.ends import CLOSE, Ends, await_hang_up, reset
 from support.processes import Rig
 from support.prometheus import admin_port
-from support.proxy_conformance import MIB, in_background
+from support.raw_http import MIB, in_background
 from support.shortages import stored_incidents
 from support.usage import open_files, peak_mib, resident_mib
 

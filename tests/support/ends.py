@@ -7,7 +7,7 @@ import struct
 
 from .gradio import traceparent
 from .prometheus import page_of, values
-from .proxy_conformance import CHUNKED, EVENT_STREAM, Wire, in_background
+from .raw_http import CHUNKED, EVENT_STREAM, Wire, in_background
 
 # So that each request comes to the app on a connection of its own.
 CLOSE = ("Connection", "close")
