@@ -1,13 +1,14 @@
-"""What `--guard` saves and costs, with four users and no pause: scripts/bench guard [--real] [REQUESTS]
+"""What `--guard` saves, with four users and no pause: scripts/bench guard [--real] [--loads NAME...]
 
-The app only allocates and sleeps. Without `--real`, PyTorch 2.5's allocator runs on the driver's double.
+Each run begins with a new app and an empty history. The load `model` is a real one, and needs `--real`. The
+others only allocate and sleep; without `--real` they run with PyTorch 2.5's allocator on the driver's double.
 """
 
 from __future__ import annotations
 
-import statistics
-import sys
+import argparse
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from support.crowds import crowd, peaks
@@ -16,45 +17,60 @@ from support.processes import Rig
 from support.shortages import serve
 
 GUARD = ["--guard"]
-# Any four fit together.
-SMALL = 0.2
-MILDER = 0.45
-ROUNDS = 10
+CRAMPED = {"ROOM_GIB": 5}
+
+
+@dataclass
+class Run:
+    name: str
+    function: str
+    # The range of the inputs: shares of the card, or for the model hundreds of seconds.
+    sizes: tuple[float, float]
+    options: list[str] = field(default_factory=list)
+    environment: dict[str, int] = field(default_factory=dict)
+
+
+CLIPS, MIXED, MILDER, SMALL = (0.05, 1.4), (0.03, 0.7), (0.03, 0.45), (0.03, 0.2)
+LOADS = {
+    "model": [
+        Run("with room for all", "recognize", CLIPS),
+        Run("unguarded", "recognize", CLIPS, [], CRAMPED),
+        Run("guarded", "recognize", CLIPS, GUARD, CRAMPED),
+    ],
+    "at_once": [
+        Run("with room for all", "at_once", SMALL),
+        Run("milder, unguarded", "at_once", MILDER),
+        Run("milder, guarded", "at_once", MILDER, GUARD),
+        Run("unguarded", "at_once", MIXED),
+        Run("guarded", "at_once", MIXED, GUARD),
+    ],
+    "in_steps": [Run("unguarded", "in_steps", MIXED), Run("guarded", "in_steps", MIXED, GUARD)],
+    "one_at_a_time": [Run("in steps, with concurrency_limit=1", "in_steps_alone", MIXED)],
+}
+
+
+def play(run: Run, count: int, doubles: Doubles, torch: str) -> str:
+    name = "workloads/long_clips_app.py" if run.function == "recognize" else "memory_app.py"
+    with Rig() as rig:
+        app = serve(rig, doubles, torch, run.options, name, **run.environment)
+        results, seconds = crowd(app, run.function, peaks(count, *run.sizes))
+    return f"{run.name}: {list(results.values()).count(False)} of {count} failed, {seconds:.1f} s"
 
 
 def main() -> None:
-    torch = "real" if "--real" in sys.argv else "2.5"
-    count = next((int(word) for word in sys.argv[1:] if word.isdigit()), 200)
-    mixed, milder, small = peaks(count), peaks(count, most=MILDER), peaks(count, most=SMALL)
-    loads: list[tuple[str, str, list[str], list[float]]] = [
-        ("at_once", "with room for all", [], small),
-        ("at_once", "milder, unguarded", [], milder),
-        ("at_once", "milder, guarded", GUARD, milder),
-        ("at_once", "unguarded", [], mixed),
-        ("at_once", "guarded", GUARD, mixed),
-        ("in_steps", "unguarded", [], mixed),
-        ("in_steps", "guarded", GUARD, mixed),
-        ("in_steps_alone", "with concurrency_limit=1", [], mixed),
-    ]
-    lines = []
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--real", action="store_true", help="run on a GPU")
+    parser.add_argument("--loads", nargs="+", choices=LOADS)
+    parser.add_argument("--requests", type=int, default=200)
+    options = parser.parse_args()
+    loads = options.loads or [load for load in LOADS if options.real or load != "model"]
+    if "model" in loads and not options.real:
+        parser.error("the load `model` needs --real")
     with tempfile.TemporaryDirectory() as folder:
-        doubles = Doubles(Path(folder))
-        for function, name, options, shares in loads:
-            with Rig() as rig:
-                results, seconds = crowd(serve(rig, doubles, torch, options), function, shares)
-            failed = list(results.values()).count(False)
-            lines.append(f"{function}, {name}: {failed} of {count} failed, {seconds:.1f} s")
-        with Rig() as plain, Rig() as guarded:
-            apps = [serve(plain, doubles, torch), serve(guarded, doubles, torch, GUARD)]
-            ratios = []
-            for seed in range(ROUNDS):
-                shares = peaks(count // 5, most=SMALL, seed=seed)
-                took = {place: crowd(apps[place], "at_once", shares)[1] for place in (seed % 2, 1 - seed % 2)}
-                ratios.append(100 * (took[1] / took[0] - 1))
-        error = statistics.stdev(ratios) / ROUNDS**0.5
-        lines.append(
-            f"with room for all, the guard adds {statistics.mean(ratios):.1f}% (standard error {error:.1f})"
-        )
+        doubles, torch = Doubles(Path(folder)), "real" if options.real else "2.5"
+        lines = [
+            f"{load}, {play(run, options.requests, doubles, torch)}" for load in loads for run in LOADS[load]
+        ]
     print("\n".join(["Results:", *lines]))
 
 

@@ -20,8 +20,8 @@ from support import APPS, app_command, eventually, free_port
 from support.processes import Rig
 from support.sink import Sink
 
-TIMINGS = ("auto", "kernels", "events")
-WAYS = (*TIMINGS, "cupti", "profiler")
+OPTIONS = {**{way: ["--timing", way] for way in ("auto", "kernels", "events")}, "guard": ["--guard"]}
+WAYS = (*OPTIONS, "cupti", "profiler")
 # For each load: the app's function, and how many users call it at once.
 LOADS = {
     **{name: (name, 1) for name in ("encode", "clips", "mixed", "chat", "compiled", "graph", "unet")},
@@ -76,8 +76,8 @@ def start(rig: Rig, ways: list[str], functions: list[str]) -> dict[str, App]:
     for way in ("plain", "control", *ways):
         port, watcher = free_port(), {"cupti": library, "profiler": "profiler"}.get(way, "none")
         command = app_command("workloads/app.py", port, watcher, *functions)
-        if way in TIMINGS:
-            sidecar = rig.gpuspan("run", "--upstream", port, "--timing", way, "--", *command)
+        if way in OPTIONS:
+            sidecar = rig.gpuspan("run", "--upstream", port, *OPTIONS[way], "--", *command)
             started.append((way, sidecar, sidecar.url, sidecar.sink))
         else:
             started.append((way, rig.start(command), f"http://127.0.0.1:{port}", None))
@@ -144,7 +144,9 @@ def measure(load: str, all_apps: dict[str, App], seconds: float, chance: random.
     for way, app in apps.items():
         if app is not plain:
             lines.append("  {}: {:+.1%} ({:+.1%} to {:+.1%})".format(way, *slowdown(app, plain)))
-        if way in TIMINGS and way != "kernels" and "kernels" in apps:
+        if way == "guard" and "auto" in apps:
+            lines.append("    against auto: {:+.1%} ({:+.1%} to {:+.1%})".format(*slowdown(app, apps["auto"])))
+        if way in ("auto", "events") and "kernels" in apps:
             lines.append(f"    {accuracy(app, apps['kernels'])}")
     return lines
 

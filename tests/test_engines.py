@@ -10,6 +10,7 @@ import pytest
 from support import CACHE, app_command, free_port, is_listening
 from support.gpu import REAL, gpu_environment
 from support.processes import Rig
+from support.recordings import busy_ms
 
 # As the app has them: 2 layers, each with a key and a value of 16 floats for a token.
 BLOCK_TOKENS, BLOCK_BYTES = 32, 32 * 2 * 2 * 16 * 4
@@ -27,9 +28,10 @@ def app(request, doubles):
     )
     with Rig() as rig:
         environment = gpu_environment(rig, doubles, request.param) | {"OMP_NUM_THREADS": 1}
-        app = rig.gpuspan("run", "--upstream", port, "--timing=kernels", "--", *command, **environment)
+        options = ["--timing=kernels", "--record", rig.folder / "events"]
+        app = rig.gpuspan("run", "--upstream", port, *options, "--", *command, **environment)
         app.wait_until(lambda: is_listening(port), 500)
-        app.is_real = is_real
+        app.is_real, app.recording = is_real, options[-1]
         take(app, generate(app, 40, 5))
         yield app
         assert "warning: the hook" not in app.output
@@ -47,7 +49,17 @@ def take(app, answer):
 
 
 def spent_ms(app):
-    return httpx.get(f"{app.url}/spent").json()
+    """What the app ordered of the doubles, or on a GPU what all kernels took."""
+    ordered = httpx.get(f"{app.url}/spent")
+    # By the time that this request is exported, the recording has all that went before it.
+    take(app, ordered)
+    return busy_ms(app.recording) if app.is_real else ordered.json()
+
+
+def assert_add_up(jobs, busy):
+    shares = sum(job["gpu.time_ms"] for job in jobs)
+    print(f"shares: {shares:.1f} ms of {busy:.1f} ms")
+    assert shares == pytest.approx(busy, rel=0.01)
 
 
 def test_a_lone_request_gets_all_of_its_steps(app):
@@ -77,10 +89,7 @@ def test_a_long_prompt_among_chats_costs_what_it_does_alone_and_they_name_it(app
         assert (chat["gpu.time.method"], chat["gpu.wait.blocker.trace_id"]) == ("batch_share", long.trace)
         assert chat["gpu.wait_ms"] > 0.7 * alone
         assert 2 < chat["gpuspan.engine.batch_size.mean"] <= 4
-    if not app.is_real:
-        assert sum(job["gpu.time_ms"] for job in (long, *chats)) == pytest.approx(
-            spent_ms(app) - before, rel=0.01
-        )
+    assert_add_up([long, *chats], spent_ms(app) - before)
 
 
 def test_a_prompt_that_the_cache_has_is_not_charged_again(app):
@@ -94,8 +103,7 @@ def test_a_full_cache_preempts(app):
     with ThreadPoolExecutor(4) as users:
         jobs = [take(app, answer) for answer in users.map(lambda _: generate(app, 570, 260), range(4))]
     assert sorted(job["gpuspan.engine.preemptions"] for job in jobs)[::3] in ([0, 1], [0, 2])
-    if not app.is_real:
-        assert sum(job["gpu.time_ms"] for job in jobs) == pytest.approx(spent_ms(app) - before, rel=0.01)
+    assert_add_up(jobs, spent_ms(app) - before)
 
 
 def test_transformers_serve_tells_its_requests_apart_across_its_processes(rig):

@@ -164,9 +164,11 @@ def test_an_older_pytorch_records_the_functions_own_thread_and_says_so(rig):
 @pytest.mark.gpu
 def test_on_a_real_gpu_profiles_and_traces_agree_with_the_probe(rig):
     app, sizes = serve(rig, sys.executable, "--timing", "kernels"), ("20000", "40000", "60000")
-    monitor = rig.start(
-        ["nvidia-smi", "--query-gpu=timestamp,index,utilization.gpu", "--format=csv", "-lms", 50]
-    )
+    query = "--query-gpu=timestamp,index,utilization.gpu,memory.used"
+    monitors = {
+        "gpu.csv": rig.start(["nvidia-smi", query, "--format=csv", "-lms", 50]),
+        "dmon.txt": rig.start(["nvidia-smi", "dmon", "-s", "pucm", "-o", "DT"]),
+    }
     by_probe = {rows: [run(app, "multiply", rows) for _ in range(2)][1] for rows in sizes}
     command = order(app)
     job = run(app, "multiply", sizes[0])
@@ -178,13 +180,26 @@ def test_on_a_real_gpu_profiles_and_traces_agree_with_the_probe(rig):
     run(app, "own_profiler", str(rig.folder / "own.json"))
     jobs = at_once(app, [("together", rows) for rows in sizes])
     run(app, "own_profiler", "")
-    monitor.stop()
-    (rig.folder / "gpu.csv").write_text(monitor.output)
-    for job in jobs:
+    # dmon reads once a second.
+    long = run(app, "grind", "4")
+    for name, monitor in monitors.items():
+        monitor.stop()
+        (rig.folder / name).write_text(monitor.output)
+    for job in (*jobs, long):
         whole(app, job.trace)
-    output_of(app.data, "import", rig.folder / "own.json", rig.folder / "gpu.csv", "--tz", "local")
+    output_of(app.data, "import", *(rig.folder / name for name in ("own.json", *monitors)), "--tz", "local")
+
+    def imported(job):
+        spans = (span["attributes"] for span in whole(app, job.trace)["imports"])
+        return {span["gpuspan.import.format"]: span for span in spans}
+
     for job in jobs:
-        traced, read = (span["attributes"] for span in whole(app, job.trace)["imports"])
-        print(traced["gpu.time_ms"], by_probe[job.output]["gpu.time_ms"])
-        assert traced["gpu.time_ms"] == pytest.approx(by_probe[job.output]["gpu.time_ms"], rel=0.01)
-        assert read["gpuspan.import.readings"] > 0
+        files, ours = imported(job), by_probe[job.output]["gpu.time_ms"]
+        print(f"{files['pytorch']['gpu.time_ms']:.3f} ms in the trace, {ours:.3f} ms by the probe")
+        assert files["pytorch"]["gpu.time_ms"] == pytest.approx(ours, rel=0.01)
+        assert files["nvidia-smi"]["gpuspan.import.readings"] > 0
+    files = imported(long)
+    print(long.attributes, files)
+    assert files.keys() == {"nvidia-smi", "dmon"}
+    for read in files.values():
+        assert read["gpu.device.utilization.max"] == pytest.approx(long["gpu.device.utilization.max"], abs=0.05)

@@ -82,3 +82,10 @@ def copy_to_device(size):
     check(cuda.cuMemAlloc_v2(byref(address), c_size_t(size)))
     check(cuda.cuMemcpyHtoD_v2(address, bytes(size), c_size_t(size)))
     check(cuda.cuMemFree_v2(address))
+
+
+def take_share(share):
+    """Allocates that share of the card, for good."""
+    cuda, free, total = use(), c_size_t(), c_size_t()
+    check(cuda.cuMemGetInfo_v2(byref(free), byref(total)))
+    check(cuda.cuMemAlloc_v2(byref(c_uint64()), c_size_t(int(share * total.value))))

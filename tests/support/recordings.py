@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import zlib
 
 from . import GPUSPAN, clean_environment
 
@@ -25,3 +26,15 @@ def replay(path, **environment):
     done = gpuspan("replay", "--json", path, **environment)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def busy_ms(path):
+    """How long any kernel of a recording ran. It may still be growing."""
+    lines = zlib.decompressobj(wbits=31).decompress(path.read_bytes()).split(b"\n")[:-1]
+    batches = (json.loads(line)["fact"]["probe"]["event"] for line in lines if b'"activity"' in line)
+    kernels = (kernel[2:] for batch in batches for kernel in batch["activity"]["kernels"])
+    busy = until = 0
+    for start, length in sorted((launched + delay, length) for launched, delay, length in kernels):
+        busy += max(0, start + length - max(start, until))
+        until = max(until, start + length)
+    return busy / 1e6

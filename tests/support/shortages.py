@@ -4,16 +4,15 @@ import contextlib
 import json
 import sys
 
-from . import CACHE, GPUSPAN, app_command, eventually
+from . import APPS, CACHE, GPUSPAN, app_command, eventually
 from .doubles import IDLE, Nvml
 from .gradio import Session
 from .recordings import gpuspan
 
 # Real PyTorch, the oldest that is supported and the newest, on the doubles.
 PYTHONS = {"2.5": CACHE / "torch25/bin/python", "newest": CACHE / "example/bin/python"}
-NEIGHBOUR = (
-    "import time, torch; x = torch.empty(int(.7 * torch.cuda.mem_get_info()[1]), dtype=torch.uint8, device=0)"
-)
+# Through the driver alone, since importing PyTorch would take seconds each time.
+NEIGHBOUR = "import kernels, time; kernels.take_share(0.7); print('ready'); time.sleep(60)"
 # The function that is to blame for each.
 CULPRITS = {
     "own_demand": "gradio grow",
@@ -78,7 +77,7 @@ def holding(app, name, share):
 def neighbour(app):
     """Yields its pid."""
     if app.is_real:
-        process = app.rig.start([sys.executable, "-c", f"{NEIGHBOUR}; print('ready'); time.sleep(60)"])
+        process = app.rig.start([sys.executable, "-c", NEIGHBOUR], PYTHONPATH=APPS)
         process.wait_for("ready")
         pid, leave = process.popen.pid, process.stop
     else:

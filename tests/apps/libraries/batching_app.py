@@ -51,7 +51,7 @@ else:
     model.register_forward_pre_hook(spin_for_step, with_kwargs=True)
 manager = model.init_continuous_batching(
     transformers.GenerationConfig(do_sample=False, eos_token_id=-1),
-    transformers.ContinuousBatchingConfig(num_blocks=int(sys.argv[3]), page_size=32, max_batch_tokens=2048),
+    transformers.ContinuousBatchingConfig(num_blocks=int(sys.argv[3]), block_size=32, max_batch_tokens=2048),
 )
 app = FastAPI()
 

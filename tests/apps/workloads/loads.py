@@ -131,7 +131,7 @@ def batching():
     """The chat under transformers' continuous batching."""
     manager = qwen.__wrapped__().init_continuous_batching(
         transformers.GenerationConfig(do_sample=False, eos_token_id=-1),
-        transformers.ContinuousBatchingConfig(num_blocks=256, page_size=32, max_batch_tokens=2048),
+        transformers.ContinuousBatchingConfig(num_blocks=256, block_size=32, max_batch_tokens=2048),
     )
     manager.start()
 
