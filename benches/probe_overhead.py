@@ -29,9 +29,9 @@ LOADS = {
     "batching": ("batching", 4),
 }
 # Each of several users sends so many in a round, with no pause between them.
-CALLS_OF_A_USER = 3
+CALLS_OF_A_USER = 2
 # Enough for `--timing auto` to begin sampling.
-WARM_UP_ROUNDS = 8
+WARM_UP_CALLS = 8
 FEWEST_ROUNDS = 20
 CONTROL_WITHIN = 0.007
 
@@ -119,16 +119,16 @@ def measure(load: str, all_apps: dict[str, App], seconds: float, chance: random.
     function, users = LOADS[load]
     # PyTorch has one profiler for a process, so it cannot be around several requests at once.
     apps = {way: app for way, app in all_apps.items() if users == 1 or way != "profiler"}
+    calls = CALLS_OF_A_USER if users > 1 else 1
 
     def play_round() -> None:
-        calls = CALLS_OF_A_USER if users > 1 else 1
         seeds = [[chance.randrange(1 << 40) for _ in range(calls)] for _ in range(users)]
         for app in chance.sample(list(apps.values()), len(apps)):
             app.play(function, seeds)
 
     for app in apps.values():
         app.call("pin", users)
-    for _ in range(WARM_UP_ROUNDS):
+    for _ in range(math.ceil(WARM_UP_CALLS / (users * calls))):
         play_round()
     for app in apps.values():
         app.rounds, app.traces = [], {}

@@ -24,7 +24,7 @@ def app(request, doubles):
     is_real, port = request.param == "real", free_port()
     python = sys.executable if is_real else CACHE / "libraries/bin/python"
     command = app_command(
-        "libraries/batching_app.py", port, "real" if is_real else "doubles", 96, python=python
+        "libraries/batching_app.py", port, "real" if is_real else "doubles", 224, python=python
     )
     with Rig() as rig:
         environment = gpu_environment(rig, doubles, request.param) | {"OMP_NUM_THREADS": 1}
@@ -76,12 +76,14 @@ def test_a_lone_request_gets_all_of_its_steps(app):
 
 
 def test_a_long_prompt_among_chats_costs_what_it_does_alone_and_they_name_it(app):
-    alone = min(take(app, generate(app, 2000, 1))["gpu.time_ms"] for _ in range(2))
+    # A step's fixed part is shared evenly, so a prompt that is not long beside it costs less among others.
+    tokens = 6000 if app.is_real else 2000
+    alone = min(take(app, generate(app, tokens, 1))["gpu.time_ms"] for _ in range(2))
     before = spent_ms(app)
     with ThreadPoolExecutor(3) as users:
         chats = [users.submit(generate, app, prompt, 150) for prompt in (7, 19, 33)]
         time.sleep(0.15)
-        long = take(app, generate(app, 2000, 1))
+        long = take(app, generate(app, tokens, 1))
     chats = [take(app, chat.result()) for chat in chats]
     print(f"a long prompt: {long['gpu.time_ms']:.1f} ms among chats, and {alone:.1f} ms alone")
     assert long["gpu.time_ms"] == pytest.approx(alone, rel=0.1)
@@ -100,9 +102,9 @@ def test_a_prompt_that_the_cache_has_is_not_charged_again(app):
 
 def test_a_full_cache_preempts(app):
     before = spent_ms(app)
-    with ThreadPoolExecutor(4) as users:
-        jobs = [take(app, answer) for answer in users.map(lambda _: generate(app, 570, 260), range(4))]
-    assert sorted(job["gpuspan.engine.preemptions"] for job in jobs)[::3] in ([0, 1], [0, 2])
+    with ThreadPoolExecutor(16) as users:
+        jobs = [take(app, answer) for answer in users.map(lambda _: generate(app, 340, 130), range(16))]
+    assert sorted(job["gpuspan.engine.preemptions"] for job in jobs)[::15] in ([0, 1], [0, 2])
     assert_add_up(jobs, spent_ms(app) - before)
 
 

@@ -22,8 +22,9 @@ def shared(request, doubles):
 
 @pytest.fixture
 def app(shared):
+    yield shared
+    # On a real card, its cache would also be in the way of the tests that start an app of their own.
     submit(shared, "reset", 0)
-    return shared
 
 
 def waiting(app, name, share):
@@ -71,7 +72,7 @@ def test_an_allocation_waits_for_the_job_that_holds_the_memory(app, function):
     )
     findings = json.loads(gpuspan("report", "--json", *data).stdout)["findings"]
     (finding,) = [found for found in findings if found["sentence"].endswith(f"error in {function}.")]
-    assert "concurrency_limit=3;" in finding["next_step"]
+    assert "concurrency_limit=3;" in finding["next_step"], finding
     metrics = httpx.get(app.wait_for(r"health check on (\S+)healthz")[1] + "metrics").text
     assert f'gpuspan_function_guard_prevented_total{{gpuspan_function="{function}"}} 1' in metrics
 
@@ -89,6 +90,7 @@ def test_a_request_too_big_for_the_card_fails_promptly_with_pytorchs_own_error_a
     with holding(app, "hog", 0.3):
         span = job(app, "grow", 0.96)
     assert_gave_way(app, span, "no_room", "held too little to make room")
+    print(f"it failed after {span.ms:.0f} ms")
     assert span["gpuspan.guard.wait_ms"] < 2000
     assert exported_incident(app, span.trace)["gpu.oom.cause"] == "own_demand"
     assert "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate" in app.output
@@ -160,17 +162,16 @@ def test_a_waiter_whose_client_leaves_stops_waiting(app):
     assert (span.outcome, span["gpuspan.guard.gave_way"]) == ("abandoned", "client_left")
 
 
-def test_a_recording_gives_the_same_figures(shared):
-    submit(shared, "reset", 0)
-    with holding(shared, "hog", 0.7) as hog:
-        session = waiting(shared, "take", 0.3)
-    span = assert_saved(shared, session, hog)
+def test_a_recording_gives_the_same_figures(app):
+    with holding(app, "hog", 0.7) as hog:
+        session = waiting(app, "take", 0.3)
+    span = assert_saved(app, session, hog)
 
     def replayed():
-        done = gpuspan("replay", "--json", shared.rig.folder / "events")
+        done = gpuspan("replay", "--json", app.rig.folder / "events")
         return [row["attributes"] for row in json.loads(done.stdout) if row["trace_id"] == session.trace]
 
-    shared.wait_until(lambda: replayed() == [span.attributes], 10)
+    app.wait_until(lambda: replayed() == [span.attributes], 10)
 
 
 @pytest.mark.parametrize("torch", ["2.5", gpu.REAL])
@@ -210,6 +211,7 @@ def test_waiters_go_on_when_the_sidecar_hangs_and_when_it_dies(rig, doubles, tor
         os.kill(app.popen.pid, blow)
         struck = time.monotonic()
         app.process.wait_until(lambda count=count: app.process.output.count("there was no room") == count, 20)
+        print(f"it went on {time.monotonic() - struck:.2f} s after {blow.name}")
         assert time.monotonic() - struck < seconds
         if blow == signal.SIGSTOP:
             os.kill(app.popen.pid, signal.SIGCONT)

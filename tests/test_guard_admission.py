@@ -51,15 +51,17 @@ def test_jobs_that_grow_in_steps_are_held_in_the_queue_by_what_the_history_has_o
     assert small.end < first.child("run").end < second.child("run").end
     assert "gradio.queue.blocker.name" not in second
 
-    results, seconds = crowd(app, "in_steps", peaks(100))
+    results, seconds = crowd(app, "in_steps", peaks(200 if app.is_real else 100))
     spans = [app.sink.take(trace=trace) for trace in results]
     waits = sum(
         span.attributes.get("gpuspan.guard.wait_ms", 0) - span.attributes.get("gpuspan.guard.hold_ms", 0)
         for span in spans
     )
     working = sum(child.ms for span in spans for child in span.children if child.name == "run") - waits
-    assert list(results.values()).count(False) <= 1
-    assert working / 1000 / seconds > 1.4
+    failed, speed = list(results.values()).count(False), working / 1000 / seconds
+    print(f"{failed} of {len(results)} failed, in {seconds:.1f} s: {speed:.2f} times as fast as one at a time")
+    assert failed <= len(results) / 100
+    assert speed > 1.4
 
 
 @pytest.mark.parametrize("major", [4, 5])

@@ -148,5 +148,6 @@ def test_faster_whisper_gets_no_figure_from_the_fragment_that_bears_its_tag(rig,
         assert stages(job) == ["features", "encode", "decode"]
         assert "gpu.memory.peak_bytes" not in job and "gpu.kernel.count" not in job
         if gpu:
+            print(job.ms, {key: value for key, value in job.attributes.items() if key.startswith("gpu.")})
             assert job["gpu.time.method"] == "batch_share"
             assert 0 < job["gpu.time_ms"] < job.ms

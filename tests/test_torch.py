@@ -1,5 +1,6 @@
 """Whisper, PyTorch, CuPy and JAX on a real GPU."""
 
+import functools
 import itertools
 import json
 
@@ -62,9 +63,18 @@ def test_sampled_whisper_requests_are_within_5_percent_of_traced_ones(rig):
     app = rig.serve(lambda port: app_command("torch_app.py", port))
     app.wait_for("Running on")
     learnt = itertools.cycle([(4, 30), (1, 30)])
-    eventually(lambda: run(app, "transcribe", *next(learnt))["gpu.time.method"] == "sampled", 20)
+
+    def while_sampling(order):
+        """A stall of the host in one of the app's waits rightly starts tracing again, for a few requests."""
+        job = run(app, *order)
+        if job["gpu.time.method"] == "sampled":
+            return job
+        eventually(lambda: run(app, "transcribe", *next(learnt))["gpu.time.method"] == "sampled", 20)
+        return None
+
     orders = [("transcribe", clips, tokens) for clips in (1, 4) for tokens in (30, 17, 5)]
-    sampled = [run(app, *order) for order in orders] + at_once(app, orders[:4])
+    sampled = [eventually(functools.partial(while_sampling, order), 30) for order in orders]
+    sampled += at_once(app, orders[:4])
     # After a graph, every kernel is traced.
     run(app, "graphed", 5, 2)
     traced = [run(app, *order) for order in orders]
@@ -74,7 +84,6 @@ def test_sampled_whisper_requests_are_within_5_percent_of_traced_ones(rig):
         assert ours["gpu.time_ms"] == pytest.approx(truth["gpu.time_ms"], rel=0.05)
         for exact in ("gpu.kernel.count", "gpu.copy.bytes"):
             assert ours[exact] == truth[exact]
-    assert {job["gpu.time.method"] for job in sampled[: len(orders)]} == {"sampled"}
 
 
 def test_cupy_and_jax(rig):

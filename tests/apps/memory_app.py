@@ -184,8 +184,13 @@ def bad_index(_):
 def reset(_):
     kept.clear()
     released.clear()
-    # A failed job's tensors may be in a cycle with its traceback.
-    gc.collect()
+    # A failed job's tensors are in a cycle with its traceback, which Gradio holds for a while after answering.
+    for _ in range(40):
+        gc.collect()
+        if torch.cuda.memory_allocated() < 0.07 * CAPACITY:
+            break
+        print("reset is waiting", flush=True)
+        time.sleep(0.05)
     torch.cuda.set_per_process_memory_fraction(1.0)
     torch.cuda.empty_cache()
 

@@ -44,14 +44,15 @@ config = transformers.LlamaConfig(
     num_attention_heads=LAYERS,
     max_position_embeddings=8192,
 )
-model = transformers.LlamaForCausalLM(config).eval()
+with torch.device("cuda" if IS_REAL else "cpu"):
+    model = transformers.LlamaForCausalLM(config).eval()
 if IS_REAL:
-    model.to("cuda", torch.bfloat16)
+    model.to(torch.bfloat16)
 else:
     model.register_forward_pre_hook(spin_for_step, with_kwargs=True)
 manager = model.init_continuous_batching(
     transformers.GenerationConfig(do_sample=False, eos_token_id=-1),
-    transformers.ContinuousBatchingConfig(num_blocks=int(sys.argv[3]), block_size=32, max_batch_tokens=2048),
+    transformers.ContinuousBatchingConfig(num_blocks=int(sys.argv[3]), block_size=32, max_batch_tokens=6144),
 )
 app = FastAPI()
 

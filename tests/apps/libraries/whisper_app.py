@@ -18,7 +18,7 @@ MARKS = "endoftext startoftranscript en translate transcribe startoflm startofpr
 TIMES = [f"{step / 50:.2f}" for step in range(1501)]
 TOKENS = [*" abcdefgh-'", *(f"<|{mark}|>" for mark in (*MARKS.split(), *TIMES))]
 END = TOKENS.index("<|endoftext|>")
-WIDTH, LAYERS = (1280, 4) if DEVICE == "cuda" else (16, 1)
+WIDTH, LAYERS = (512, 4) if DEVICE == "cuda" else (16, 1)
 
 
 class RandomWhisper(ctranslate2.converters.TransformersConverter):
