@@ -1,7 +1,7 @@
 """What `--guard` saves, with four users and no pause: scripts/bench guard [--real] [--loads NAME...]
 
-Each run begins with a new app and an empty history. The load `model` is a real one, and needs `--real`. The
-others only allocate and sleep; without `--real` they run with PyTorch 2.5's allocator on the driver's double.
+Each run begins with a new app and an empty history. With `--real`, the load `model` is a real one; the others
+only allocate and sleep. Without it, all run with PyTorch 2.5's allocator on the driver's double.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from support.processes import Rig
 from support.shortages import serve
 
 GUARD = ["--guard"]
-CRAMPED = {"ROOM_GIB": 5}
+# The longest clip needs 3 GiB.
+TIGHT, TIGHTER = {"ROOM_GIB": 8}, {"ROOM_GIB": 5}
 
 
 @dataclass
@@ -34,8 +35,9 @@ CLIPS, MIXED, MILDER, SMALL = (0.05, 1.4), (0.03, 0.7), (0.03, 0.45), (0.03, 0.2
 LOADS = {
     "model": [
         Run("with room for all", "recognize", CLIPS),
-        Run("unguarded", "recognize", CLIPS, [], CRAMPED),
-        Run("guarded", "recognize", CLIPS, GUARD, CRAMPED),
+        Run("8 GiB, unguarded", "recognize", CLIPS, [], TIGHT),
+        Run("8 GiB, guarded", "recognize", CLIPS, GUARD, TIGHT),
+        Run("5 GiB, guarded", "recognize", CLIPS, GUARD, TIGHTER),
     ],
     "at_once": [
         Run("with room for all", "at_once", SMALL),
@@ -50,7 +52,8 @@ LOADS = {
 
 
 def play(run: Run, count: int, doubles: Doubles, torch: str) -> str:
-    name = "workloads/long_clips_app.py" if run.function == "recognize" else "memory_app.py"
+    model = "workloads/long_clips_app.py" if torch == "real" else "attention_app.py"
+    name = model if run.function == "recognize" else "memory_app.py"
     with Rig() as rig:
         app = serve(rig, doubles, torch, run.options, name, **run.environment)
         results, seconds = crowd(app, run.function, peaks(count, *run.sizes))
@@ -60,16 +63,15 @@ def play(run: Run, count: int, doubles: Doubles, torch: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--real", action="store_true", help="run on a GPU")
-    parser.add_argument("--loads", nargs="+", choices=LOADS)
+    parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--requests", type=int, default=200)
     options = parser.parse_args()
-    loads = options.loads or [load for load in LOADS if options.real or load != "model"]
-    if "model" in loads and not options.real:
-        parser.error("the load `model` needs --real")
     with tempfile.TemporaryDirectory() as folder:
         doubles, torch = Doubles(Path(folder)), "real" if options.real else "2.5"
         lines = [
-            f"{load}, {play(run, options.requests, doubles, torch)}" for load in loads for run in LOADS[load]
+            f"{load}, {play(run, options.requests, doubles, torch)}"
+            for load in options.loads
+            for run in LOADS[load]
         ]
     print("\n".join(["Results:", *lines]))
 

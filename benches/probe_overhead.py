@@ -145,7 +145,9 @@ def measure(load: str, all_apps: dict[str, App], seconds: float, chance: random.
         if app is not plain:
             lines.append("  {}: {:+.1%} ({:+.1%} to {:+.1%})".format(way, *slowdown(app, plain)))
         if way == "guard" and "auto" in apps:
-            lines.append("    against auto: {:+.1%} ({:+.1%} to {:+.1%})".format(*slowdown(app, apps["auto"])))
+            lines.append(
+                "    against auto: {:+.1%} ({:+.1%} to {:+.1%})".format(*slowdown(app, apps["auto"]))
+            )
         if way in ("auto", "events") and "kernels" in apps:
             lines.append(f"    {accuracy(app, apps['kernels'])}")
     return lines

@@ -81,7 +81,7 @@ def test_a_long_prompt_among_chats_costs_what_it_does_alone_and_they_name_it(app
     alone = min(take(app, generate(app, tokens, 1))["gpu.time_ms"] for _ in range(2))
     before = spent_ms(app)
     with ThreadPoolExecutor(3) as users:
-        chats = [users.submit(generate, app, prompt, 150) for prompt in (7, 19, 33)]
+        chats = [users.submit(generate, app, prompt, 50 if app.is_real else 150) for prompt in (7, 19, 33)]
         time.sleep(0.15)
         long = take(app, generate(app, tokens, 1))
     chats = [take(app, chat.result()) for chat in chats]

@@ -10,6 +10,7 @@ from support.gradio import Session, python_of
 from support.shortages import job, serve
 
 TORCHES = pytest.mark.parametrize("torch", ["2.5", gpu.REAL])
+EXPANDED = "the guard has turned on PyTorch's expandable_segments"
 
 
 @TORCHES
@@ -22,6 +23,7 @@ def test_a_crowd_loses_none_that_it_loses_unguarded(rig, doubles, torch):
     app = serve(rig, doubles, torch, options=["--guard", "--history-size", 0])
     results, _ = crowd(app, "at_once", peaks(40))
     assert all(results.values())
+    assert EXPANDED in app.output
     assert any("gpuspan.guard.prevented" in app.sink.take(trace=trace) for trace in results)
 
 
@@ -59,9 +61,36 @@ def test_jobs_that_grow_in_steps_are_held_in_the_queue_by_what_the_history_has_o
     )
     working = sum(child.ms for span in spans for child in span.children if child.name == "run") - waits
     failed, speed = list(results.values()).count(False), working / 1000 / seconds
-    print(f"{failed} of {len(results)} failed, in {seconds:.1f} s: {speed:.2f} times as fast as one at a time")
+    print(
+        f"{failed} of {len(results)} failed, in {seconds:.1f} s: {speed:.2f} times as fast as one at a time"
+    )
     assert failed <= len(results) / 100
     assert speed > 1.4
+
+
+def test_a_model_whose_small_tensors_pin_its_large_ones_loses_none(rig, doubles):
+    app = serve(rig, doubles, "2.5", ["--guard"], "attention_app.py", ROOM_GIB=5)
+    # The long one first leaves large blocks in the cache, for the threads' workspaces to pin.
+    assert job(app, "recognize", "x" * 14_000).outcome == "ok"
+    assert EXPANDED not in app.output
+    results, _ = crowd(app, "recognize", [1.3, 0.9, 0.9, 0.9, *peaks(60, 0.05, 1.4)])
+    assert (all(results.values()), app.output.count(EXPANDED)) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    "environment",
+    [
+        {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"},
+        {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:128"},
+        {"DOUBLE_NO_VIRTUAL_MEMORY": 1},
+    ],
+    ids=["refused", "max_split_size", "unsupported"],
+)
+def test_segments_are_left_alone_where_they_cannot_expand(rig, doubles, environment):
+    app = serve(rig, doubles, "2.5", ["--guard"], **environment)
+    results, _ = crowd(app, "at_once", [0.7] * 4)
+    assert (all(results.values()), EXPANDED in app.output) == (True, False)
+    app.wait_for("prevented an out-of-memory error")
 
 
 @pytest.mark.parametrize("major", [4, 5])
@@ -96,6 +125,13 @@ def test_plain_requests_wait_in_the_proxy_and_for_another_process(rig, doubles, 
 
     post("/grow", 0.7, seconds=0.6)
     with ThreadPoolExecutor() as pool:
+        # Each process has the other's cache in its way.
+        child = meanwhile(pool, "/child", 0.8, seconds=2)
+        saved = post("/grow", 0.4, seconds=0.1)
+        assert child.result()["gpuspan.guard.prevented"] and saved["gpuspan.guard.prevented"]
+        assert saved["gpuspan.guard.room_bytes"] < saved["gpu.device.memory.total_bytes"]
+        assert [trace for trace, _ in saved.links] == [child.result().trace]
+
         first = meanwhile(pool, "/grow", 0.7, seconds=3)
         second = pool.submit(post, "/grow", 0.7, seconds=0.1)
         check = httpx.get(f"{app.url}/health").headers["x-trace-id"]
@@ -103,10 +139,3 @@ def test_plain_requests_wait_in_the_proxy_and_for_another_process(rig, doubles, 
         first, second = first.result(), second.result()
         assert 1000 < second["gpuspan.guard.hold_ms"] == second["gpuspan.guard.wait_ms"] < second.ms
         assert (first["gpu.concurrent_requests"] <= 1, second["gpu.concurrent_requests"]) == (True, 0)
-
-        # Each process has the other's cache in its way.
-        child = meanwhile(pool, "/child", 0.8, seconds=2)
-        saved = post("/grow", 0.4, seconds=0.1)
-        assert child.result()["gpuspan.guard.prevented"] and saved["gpuspan.guard.prevented"]
-        assert saved["gpuspan.guard.room_bytes"] < saved["gpu.device.memory.total_bytes"]
-        assert [trace for trace, _ in saved.links] == [child.result().trace]

@@ -202,4 +202,6 @@ def test_on_a_real_gpu_profiles_and_traces_agree_with_the_probe(rig):
     print(long.attributes, files)
     assert files.keys() == {"nvidia-smi", "dmon"}
     for read in files.values():
-        assert read["gpu.device.utilization.max"] == pytest.approx(long["gpu.device.utilization.max"], abs=0.05)
+        assert read["gpu.device.utilization.max"] == pytest.approx(
+            long["gpu.device.utilization.max"], abs=0.05
+        )

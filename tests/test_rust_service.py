@@ -36,7 +36,9 @@ def test_each_launch_is_timed_under_the_services_own_span(service):
     orders = [{"count": 10, "ms": ms} for ms in (3, 5, 20, 50)]
     # The double runs one kernel at a time, so there a pair would enclose the others' kernels.
     with ThreadPoolExecutor(4 if service.is_real else 1) as users:
-        rounds = [list(users.map(lambda order: service(**order), orders)) for _ in range(1 + 2 * service.is_real)]
+        rounds = [
+            list(users.map(lambda order: service(**order), orders)) for _ in range(1 + 2 * service.is_real)
+        ]
     for order, *tries in zip(orders, *rounds, strict=True):
         # On an idle stream, a pair also counts a pause of the thread before its launch. A pause only adds.
         job = min(tries, key=lambda job: job["gpu.time_ms"])

@@ -1,13 +1,14 @@
 //! Holds a job back before it starts, if jobs could then all end up waiting for each other, or if it would
 //! take the room that an earlier one waits for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use super::gaps::Gaps;
 use super::scene::{Decision, Question, Scene, total};
-use crate::model::{Appetite, Nanos, SECOND, SpanId};
+use crate::model::{Appetite, AskerId, Nanos, SpanId};
 
-/// How long the card counts as tight after jobs wanted more than it has.
-const PRESSURE: Nanos = 60 * SECOND;
+/// By then the jobs that used a process's older blocks have ended. Its newer ones are expandable.
+const EMPTYINGS: u8 = 8;
 
 /// The room that must be left for a job that waits or is held.
 pub struct Claim {
@@ -31,7 +32,8 @@ pub struct Admission {
     /// When each asked that has been let in.
     admitted: BTreeMap<SpanId, Nanos>,
     last_asked_at: Nanos,
-    pressed_until: Nanos,
+    /// For each process that has been on a tight card, how many more times it is to empty its cache.
+    emptyings: BTreeMap<AskerId, u8>,
 }
 
 impl Admission {
@@ -50,8 +52,8 @@ impl Admission {
     }
 
     /// Whether the end of a job may call for a decision.
-    pub fn is_watching(&self, now: Nanos) -> bool {
-        now < self.pressed_until && !self.admitted.is_empty()
+    pub fn is_watching(&self) -> bool {
+        self.emptyings.values().any(|left| *left > 0) && !self.admitted.is_empty()
     }
 
     pub fn jobs(&self) -> impl Iterator<Item = SpanId> {
@@ -65,6 +67,7 @@ impl Admission {
         timeout: Nanos,
         scene: &Scene,
         mut claims: Vec<Claim>,
+        gaps: &mut Gaps,
     ) -> Vec<Decision> {
         let has_any_left = self.admitted.extract_if(.., |job, _| !scene.jobs.contains_key(job)).count() > 0;
         let mut runners = self.runners(scene, &claims);
@@ -76,7 +79,7 @@ impl Admission {
                 !runners.is_empty()
                     && now.saturating_sub(since) < timeout
                     && (claims.iter().any(|claim| takes_from(claim, forecast, &runners, room))
-                        || could_deadlock(forecast, &runners, room))
+                        || could_deadlock(forecast, &runners, gaps.leave(room)))
             });
             match forecast {
                 Some(forecast) if is_held => {
@@ -87,34 +90,34 @@ impl Admission {
                 Some(appetite) => {
                     runners.push(Runner { job, since, appetite });
                     self.admitted.insert(job, since);
+                    gaps.fade();
                     decisions.push(Decision::Start(question));
                 }
                 None => decisions.push(Decision::Start(question)),
             }
             is_held
         });
+        self.note_tight_card(scene, &runners, &claims);
         let has_changed = has_any_left || runners.len() > running_before;
-        let chores = self.keep_cache_empty(now, scene, &runners, &claims).filter(|_| has_changed);
-        chores.chain(decisions).collect()
+        self.empty_caches(has_changed).chain(decisions).collect()
+    }
+
+    fn note_tight_card(&mut self, scene: &Scene, runners: &[Runner], claims: &[Claim]) {
+        let processes: BTreeSet<_> = scene.cards.values().flat_map(|card| card.cached.keys()).collect();
+        self.emptyings.retain(|process, _| processes.contains(process));
+        let wanted = total(runners.iter().map(|runner| runner.appetite.peak));
+        if !claims.is_empty() || (runners.len() > 1 && scene.room().is_some_and(|room| wanted > room)) {
+            processes.into_iter().for_each(|process| _ = self.emptyings.entry(*process).or_insert(EMPTYINGS));
+        }
     }
 
     /// A job that takes a piece of a larger cached block pins all of it, and the room that was counted on is gone.
-    /// So where jobs hold memory on a tight card, what one leaves is given back before the next can take it.
-    fn keep_cache_empty<'a>(
-        &mut self,
-        now: Nanos,
-        scene: &'a Scene,
-        runners: &[Runner],
-        claims: &[Claim],
-    ) -> impl Iterator<Item = Decision> + use<'a> {
-        let any_holds = runners.iter().any(|runner| runner.appetite.holds > 0);
-        let wanted = total(runners.iter().map(|runner| runner.appetite.peak));
-        if any_holds && (!claims.is_empty() || (runners.len() > 1 && Some(wanted) > scene.room())) {
-            self.pressed_until = now.saturating_add(PRESSURE);
-        }
-        let is_due = any_holds && now < self.pressed_until;
-        let processes = scene.cards.values().flat_map(|card| card.cached.keys());
-        processes.filter(move |_| is_due).copied().map(Decision::EmptyCache)
+    /// So such blocks are given back as soon as the card is tight, and again as jobs start and end.
+    fn empty_caches(&mut self, has_changed: bool) -> impl Iterator<Item = Decision> {
+        self.emptyings.iter_mut().filter_map(move |(process, left)| {
+            *left = left.checked_sub(1).filter(|_| has_changed || *left == EMPTYINGS)?;
+            Some(Decision::EmptyCache(*process))
+        })
     }
 
     /// Those that take memory. What a job is seen to hold overrules a smaller forecast.

@@ -25,10 +25,20 @@ impl Forecasts {
         }
     }
 
-    /// One of its jobs has run short while it held memory. Until one has finished, they are taken to need the card.
-    pub fn suspect(&mut self, function: String) {
-        if self.0.len() < MAX_FUNCTIONS {
-            self.0.entry(function).or_default();
+    /// One of its jobs has run short, having held this much of its peak so far. Its lesson comes only after it has
+    /// ended, and others start meanwhile. Until one has finished, they are taken to need the card.
+    pub fn suspect(&mut self, function: String, seen: Appetite) {
+        let Some(Appetite { peak, holds }) = self.of(&function, InputMeasure::default()) else {
+            self.0.extend((self.0.len() < MAX_FUNCTIONS).then(|| (function, VecDeque::new())));
+            return;
+        };
+        let likewise = (peak as f64 * seen.holds as f64 / seen.peak.max(1) as f64) as u64;
+        if likewise as f64 > holds as f64 * SAME_SIZE && seen.peak >= peak / TELLING_SHARE {
+            self.learn(Lesson {
+                function,
+                input: InputMeasure::default(),
+                appetite: Appetite { peak, holds: likewise },
+            });
         }
     }
 

@@ -4,6 +4,7 @@
 
 mod admission;
 mod forecast;
+mod gaps;
 mod scene;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,7 @@ mod waiting;
 
 use self::admission::Admission;
 pub use self::forecast::Forecasts;
+use self::gaps::Gaps;
 pub use self::scene::{Card, Decision, Question, Scene, Standing, total};
 use self::waiting::Waiting;
 pub use self::waiting::Want;
@@ -20,12 +22,13 @@ pub struct Guard {
     timeout: Nanos,
     waiting: Waiting,
     admission: Admission,
+    gaps: Gaps,
 }
 
 impl Guard {
     /// No allocation waits longer than `timeout`, and no job is held longer.
     pub fn new(timeout: Nanos) -> Self {
-        Self { timeout, waiting: Waiting::default(), admission: Admission::default() }
+        Self { timeout, waiting: Waiting::default(), admission: Admission::default(), gaps: Gaps::default() }
     }
 
     /// The job is about to start.
@@ -47,6 +50,11 @@ impl Guard {
         self.waiting.collected(process);
     }
 
+    /// An allocation has failed with this much in gaps of PyTorch's pool.
+    pub fn found_gaps(&mut self, bytes: u64) {
+        self.gaps.seen(bytes);
+    }
+
     pub fn asker_left(&mut self, asker: AskerId) {
         self.waiting.remove(|open| open.asker == asker);
         self.admission.remove(|open| open.asker == asker);
@@ -58,8 +66,8 @@ impl Guard {
     }
 
     /// Whether there can be anything to decide.
-    pub fn is_busy(&self, now: Nanos) -> bool {
-        self.has_questions() || self.admission.is_watching(now)
+    pub fn is_busy(&self) -> bool {
+        self.has_questions() || self.admission.is_watching()
     }
 
     /// The jobs that the scene must have unless they have ended, beside those that run.
@@ -70,7 +78,8 @@ impl Guard {
     /// There is one decision for each question that has no answer yet, and perhaps some chores.
     pub fn decide(&mut self, now: Nanos, scene: &Scene) -> Vec<Decision> {
         let mut decisions = self.waiting.decide(now, self.timeout, scene);
-        decisions.extend(self.admission.decide(now, self.timeout, scene, self.waiting.claims(scene)));
+        let claims = self.waiting.claims(scene);
+        decisions.extend(self.admission.decide(now, self.timeout, scene, claims, &mut self.gaps));
         decisions
     }
 }

@@ -187,6 +187,7 @@ pub fn event(message: Message, now: Nanos, salt: &Salt) -> Option<(Nanos, ProbeE
         Message::Settled { question, is_granted } => {
             ProbeEvent::Guard(GuardEvent::Settled { question, is_granted })
         }
+        Message::Gaps { bytes } => ProbeEvent::Guard(GuardEvent::Gaps { bytes }),
         Message::Collected => ProbeEvent::Guard(GuardEvent::Collected),
         Message::Activity { device, kernels, copies } | Message::Forecast { device, kernels, copies } => {
             let convert = |operations: Vec<wire::Operation>| {

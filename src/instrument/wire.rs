@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 /// Raised with each new [`Message`]. An app may outlive an upgrade of its sidecar, so variants are
 /// only ever added, at the end.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 pub const MAX_FRAME_BYTES: usize = 1 << 20;
 /// The variable that tells the probe where the sidecar listens.
 pub const SOCKET_VARIABLE: &str = "_GPUSPAN_SOCKET";
@@ -94,6 +94,10 @@ pub enum Message {
         is_granted: bool,
     },
     Collected,
+    /// What PyTorch's pool had cached as an allocation failed, and could not give back.
+    Gaps {
+        bytes: u64,
+    },
 }
 
 /// Asks what a failed allocation is to do.

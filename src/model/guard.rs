@@ -22,6 +22,8 @@ pub enum GuardEvent {
     Blocked { tag: Tag, is_blocked: bool },
     /// The process has obeyed [`Ruling::CollectGarbage`].
     Collected,
+    /// What PyTorch's pool had cached as an allocation failed, and could not give back.
+    Gaps { bytes: u64 },
 }
 
 /// An allocation has failed. It asks again, under the same number, at each further failure.

@@ -80,7 +80,11 @@ int cuInit(unsigned flags) {
 
 int cuDeviceGetCount(int *count) { *count = DEVICES; return initialized ? OK : NOT_INITIALIZED; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return OK; }
-int cuDeviceGetAttribute(int *value, int attribute, int device) { *value = 0; return OK; }
+/* It has virtual memory, unless it stands for a vGPU that has not. */
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    *value = (attribute == 102 || attribute == 103) && !getenv("DOUBLE_NO_VIRTUAL_MEMORY");
+    return OK;
+}
 int cuDeviceGetUuid(unsigned char *uuid, int device) {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     memset(uuid, 0xa0 + (visible ? atoi(visible + 2 * device) : device), 16);

@@ -5,7 +5,7 @@
 #include <stdint.h>
 #include <string.h>
 
-int cuInit(unsigned), cuDevicePrimaryCtxRetain(void **, int), cuCtxSetCurrent(void *);
+int cuInit(unsigned), cuDevicePrimaryCtxRetain(void **, int), cuCtxSetCurrent(void *), cuStreamSynchronize(void *);
 int cuMemAlloc_v2(void **, size_t), cuMemFree_v2(void *), cuMemGetInfo_v2(size_t *, size_t *);
 
 static __thread int last_error;
@@ -32,7 +32,8 @@ int cudaDeviceGetStreamPriorityRange(int *least, int *greatest) { *least = 0; *g
 int cudaPeekAtLastError(void) { return last_error; }
 int cudaGetLastError(void) { int error = last_error; last_error = 0; return error; }
 int cudaMalloc(void **address, size_t bytes) { enter(); return last_error = cuMemAlloc_v2(address, bytes); }
-int cudaFree(void *address) { enter(); return cuMemFree_v2(address); }
+/* It waits for the device, as the real one does. */
+int cudaFree(void *address) { enter(); cuStreamSynchronize(NULL); return cuMemFree_v2(address); }
 int cudaMemGetInfo(size_t *available, size_t *total) { enter(); return cuMemGetInfo_v2(available, total); }
 
 /* The name, the memory's size and the compute capability, where CUDA 12 and 13 have them. */

@@ -146,9 +146,10 @@ fn fuzz_the_probes_and_the_hooks_messages() {
 
 #[test]
 fn a_released_probe_is_still_understood() {
-    let fixtures: [(&[u8], &str); 2] = [
+    let fixtures: [(&[u8], &str); 3] = [
         (include_bytes!("../fixtures/probe-wire/v3.bin"), include_str!("../fixtures/probe-wire/v3.jsonl")),
         (include_bytes!("../fixtures/probe-wire/v4.bin"), include_str!("../fixtures/probe-wire/v4.jsonl")),
+        (include_bytes!("../fixtures/probe-wire/v5.bin"), include_str!("../fixtures/probe-wire/v5.jsonl")),
     ];
     for (mut stream, messages) in fixtures {
         for line in messages.lines() {

@@ -11,8 +11,8 @@ use super::jobs::Jobs;
 use super::memory::Accounts;
 use crate::guard::{Decision, Forecasts, Guard, Question, Scene, Want};
 use crate::model::{
-    AskerId, Fact, GaveWay, GuardEvent, Lesson, Nanos, Output, ProbeEvent, Ruling, Short, SpanId, Window,
-    function_name,
+    Appetite, AskerId, Fact, GaveWay, GuardEvent, Lesson, Nanos, Output, ProbeEvent, Ruling, Short, SpanId,
+    Window, function_name,
 };
 
 /// Further askers go on as without a guard.
@@ -38,7 +38,10 @@ pub fn unguarded(asker: AskerId, event: &GuardEvent) -> Option<Output> {
     let question = match event {
         GuardEvent::Ready { question, .. } => *question,
         GuardEvent::Room { short, .. } => short.as_ref()?.question,
-        GuardEvent::Settled { .. } | GuardEvent::Blocked { .. } | GuardEvent::Collected => return None,
+        GuardEvent::Settled { .. }
+        | GuardEvent::Blocked { .. }
+        | GuardEvent::Collected
+        | GuardEvent::Gaps { .. } => return None,
     };
     Some(Output::Ruling(asker, Ruling::GoOn(question)))
 }
@@ -96,6 +99,7 @@ impl Guarding {
                 _ = jobs.works.entry(tag).and_modify(|work| work.is_blocked = is_blocked)
             }
             GuardEvent::Collected => self.guard.collected(asker),
+            GuardEvent::Gaps { bytes } => self.guard.found_gaps(bytes),
         }
         refusal
     }
@@ -105,9 +109,10 @@ impl Guarding {
         let (question, members) = (Question { asker, number: question }, jobs.members(tag));
         if let (&[only], Some(work)) = (&members[..], jobs.works.get(&tag)) {
             let held = work.memory.retained;
+            let seen = Appetite { peak: work.memory.peak.max(held.saturating_add(requested)), holds: held };
             jobs.guard_record(only).into_iter().for_each(|record| record.wanted_more_than(held));
             if let Some(job) = jobs.open.get(&only).filter(|_| held > 0) {
-                self.forecasts.suspect(jobs.view(job).reference().name);
+                self.forecasts.suspect(jobs.view(job).reference().name, seen);
             }
         }
         let waiting = Some((now, Vec::new()));
@@ -164,7 +169,7 @@ impl Guarding {
             // The last word of any that are left was lost.
             self.open.clear();
         }
-        if !self.guard.is_busy(now) {
+        if !self.guard.is_busy() {
             return;
         }
         let standings = standings::of(jobs, self.guard.starters(), &self.forecasts);

@@ -47,6 +47,17 @@ fn what_is_held_goes_by_the_large_jobs() {
 #[test]
 fn a_suspect_needs_the_whole_card_only_until_its_first_lesson() {
     let mut forecasts = taught(&[(10.0, 100, 0)]);
-    ["f", "g"].into_iter().for_each(|function| forecasts.suspect(function.into()));
+    ["f", "g"]
+        .into_iter()
+        .for_each(|function| forecasts.suspect(function.into(), Appetite { peak: 80, holds: 0 }));
     assert_eq!(["f", "g"].map(|function| forecasts.of(function, audio(5.0)).unwrap().peak), [100, u64::MAX]);
+}
+
+#[test]
+fn what_a_waiting_job_holds_counts_for_the_next_at_once() {
+    let mut forecasts = taught(&[(10.0, 100, 0), (5.0, 40, 0)]);
+    forecasts.suspect("f".into(), Appetite { peak: 10, holds: 9 });
+    assert_eq!(forecasts.of("f", audio(5.0)), Some(Appetite { peak: 40, holds: 0 }));
+    (0..1000).for_each(|_| forecasts.suspect("f".into(), Appetite { peak: 80, holds: 40 }));
+    assert_eq!(forecasts.of("f", audio(5.0)), Some(Appetite { peak: 40, holds: 20 }));
 }

@@ -95,8 +95,9 @@ fn another_process_empties_its_cache_and_only_then_is_there_a_retry() {
     let (mut guard, mut scene) = (Guard::new(TIMEOUT), scene(90, &[(1, 0), (2, 1)]));
     guard.short(0, ASKED, want(50, None));
     scene.cards.get_mut("card").unwrap().cached.insert(2, 80);
+    // What follows these is for the card's becoming tight.
     assert_eq!(
-        guard.decide(0, &scene),
+        guard.decide(0, &scene)[..2],
         [Decision::EmptyCache(2), Decision::Wait(ASKED, vec![(SpanId(2), 1)])]
     );
     scene.cards.get_mut("card").unwrap().cached.insert(2, 0);
@@ -120,17 +121,30 @@ fn a_forecast_holds_a_job_only_beside_others_and_only_until_the_timeout() {
 }
 
 #[test]
-fn the_cache_is_emptied_between_jobs_only_on_a_tight_card() {
-    for (peak, chores) in [(40, 0), (55, 1)] {
+fn the_cache_is_emptied_only_on_a_tight_card_and_only_a_few_times() {
+    for (peak, chores) in [(40, [0; 3]), (55, [1, 0, 7])] {
         let (mut guard, mut scene) = (Guard::new(TIMEOUT), scene(90, &[(1, 10)]));
+        let forecast = Some(Appetite { peak, holds: 10 });
+        scene.jobs.values_mut().for_each(|job| job.forecast = forecast);
+        let mut emptyings = |job: u64, is_new: bool| {
+            scene.jobs.retain(|id, _| id.0 == 1);
+            scene.jobs.insert(SpanId(job), Standing { forecast, ..Standing::default() });
+            is_new.then(|| guard.ready(job, ASKED, SpanId(job)));
+            guard.decide(job, &scene).iter().filter(|each| **each == Decision::EmptyCache(1)).count()
+        };
+        let (at_start, meanwhile) = (emptyings(2, true), emptyings(2, false));
+        assert_eq!([at_start, meanwhile, (3..30).map(|job| emptyings(job, true)).sum()], chores);
+    }
+}
+
+#[test]
+fn a_job_is_held_if_it_would_fit_only_in_a_pool_with_no_gaps() {
+    for (peak, gaps, is_held) in [(64, 0, false), (64, 10, true), (52, 10, false)] {
+        let (mut guard, mut scene) = (Guard::new(TIMEOUT), scene(100, &[(1, 0)]));
+        guard.found_gaps(gaps);
         scene.jobs.insert(SpanId(9), Standing::default());
-        scene.jobs.values_mut().for_each(|job| job.forecast = Some(Appetite { peak, holds: 20 }));
-        let emptyings =
-            |decisions: Vec<_>| decisions.iter().filter(|each| **each == Decision::EmptyCache(1)).count();
+        scene.jobs.values_mut().for_each(|job| job.forecast = Some(Appetite { peak, holds: peak / 2 }));
         guard.ready(0, ASKED, SpanId(9));
-        let at_start = emptyings(guard.decide(1, &scene));
-        let meanwhile = emptyings(guard.decide(2, &scene));
-        scene.jobs.remove(&SpanId(9));
-        assert_eq!([at_start, meanwhile, emptyings(guard.decide(3, &scene))], [chores, 0, chores]);
+        assert_eq!(!guard.decide(1, &scene).contains(&Decision::Start(ASKED)), is_held);
     }
 }

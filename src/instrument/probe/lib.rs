@@ -235,6 +235,7 @@ pub extern "C-unwind" fn torch_tensor(
 pub extern "C-unwind" fn torch_shortage(size: i64, allocated: usize, reserved: usize, device: torch::Device) {
     if let Some(device) = device.cuda_ordinal() {
         with_session(|session| session.torch_memory.on_shortage(device, allocated, reserved));
+        with_guard(Some).inspect(|guard| guard.report_gaps(reserved.saturating_sub(allocated) as u64));
         // SAFETY: this is that report, and nothing here is to be dropped.
         unsafe { allocator::call_off_attempt(device) };
     }

@@ -30,7 +30,9 @@ def recognize(clip):
 
 torch.cuda.empty_cache()
 if room := os.environ.get("ROOM_GIB"):
-    ballast = torch.empty(torch.cuda.mem_get_info()[0] - int(float(room) * 2**30), dtype=torch.uint8, device=0)
+    ballast = torch.empty(
+        torch.cuda.mem_get_info()[0] - int(float(room) * 2**30), dtype=torch.uint8, device=0
+    )
 gr.Interface(recognize, "text", "text", concurrency_limit=4, api_name="recognize").launch(
     server_port=int(sys.argv[1])
 )

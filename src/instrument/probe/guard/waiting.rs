@@ -94,6 +94,11 @@ impl Guard {
         self.leaves_driver_alone.store(true, Ordering::Relaxed);
     }
 
+    /// Call it as PyTorch's allocator fails, which by then has given back all that it can.
+    pub fn report_gaps(&self, bytes: u64) {
+        self.outbox.send(Message::Gaps { bytes });
+    }
+
     /// The question's number, or `None` if the job may start without asking.
     pub fn ask_to_start(&self, traceparent: String) -> Option<u64> {
         self.line.open().inspect(|&question| self.outbox.send(Message::Ready { question, traceparent }))

@@ -9,7 +9,7 @@ import re
 from ctypes import c_bool, c_uint32, c_uint64
 from typing import Any
 
-from . import probe
+from . import guard_segments, probe
 from .patching import say_once, start_thread
 
 # The probe relies on the layout of these releases' allocator.
@@ -27,11 +27,14 @@ def _why_not(torch: Any) -> str | None:
     return None if probe.for_guard("torch", c_bool)() else "it cannot find PyTorch's allocator"
 
 
-def _do_chores(cuda: Any) -> None:
-    next_chore, collects = probe.for_guard("next_chore", c_bool, c_bool), False
+def _do_chores(torch: Any) -> None:
+    cuda, next_chore = torch.cuda, probe.for_guard("next_chore", c_bool, c_bool)
     set_reserved = probe.for_guard("reserved", None, c_uint32, c_uint64)
+    # There are chores only on a tight card.
+    collects = next_chore(False)
+    with contextlib.suppress(Exception):
+        guard_segments.expand(torch)
     while True:
-        collects = next_chore(collects)
         with contextlib.suppress(Exception):
             if collects:
                 gc.collect()
@@ -39,6 +42,7 @@ def _do_chores(cuda: Any) -> None:
             # The allocator tells the probe of its pool only with a tensor.
             for device in range(cuda.device_count()):
                 set_reserved(device, cuda.memory_reserved(device))
+        collects = next_chore(collects)
 
 
 def _follow_limit(torch: Any) -> None:
@@ -76,7 +80,7 @@ def patch_cuda(cuda: Any) -> None:
             if reason is None:
                 _follow_limit(torch)
                 _follow_captures(cuda.CUDAGraph)
-                start_thread(_do_chores, (cuda,))
+                start_thread(_do_chores, (torch,))
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"
         if reason is not None:

@@ -22,10 +22,15 @@ _warned: set[str] = set()
 _preparations: dict[str, str] = {}
 
 
+def say(news: str) -> None:
+    if sys.stderr is not None:
+        sys.stderr.write(f"gpuspan: {news}\n")
+
+
 def say_once(warning: str) -> None:
-    if warning not in _warned and len(_warned) < 100 and sys.stderr is not None:
+    if warning not in _warned and len(_warned) < 100:
         _warned.add(warning)
-        sys.stderr.write(f"gpuspan: warning: {warning}\n")
+        say(f"warning: {warning}")
 
 
 def warn_once(subject: str, error: BaseException) -> None:
