@@ -104,7 +104,8 @@ def test_nobody_waits_for_a_leak(app):
 
 
 def test_another_exception_of_the_allocator_passes_through(app):
-    span = job(app, "take", 2**26)
+    card = job(app, "take", 0.001)["gpu.device.memory.total_bytes"]
+    span = job(app, "take", 2**61 / card)
     assert "more than 1EB" in app.output
     assert (span["gpuspan.outcome"], "gpuspan.guard.wait_ms" in span) == ("error", False)
 

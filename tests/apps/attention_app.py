@@ -1,6 +1,7 @@
 """Takes memory as `workloads/long_clips_app.py` does, on the doubles, where no real model can run.
 
-Its small tensors live beside huge ones that come and go, so PyTorch's pool breaks into pieces. Usage: attention_app.py PORT
+Its small tensors live beside huge ones that come and go, so PyTorch's pool breaks into pieces.
+Usage: attention_app.py PORT
 """
 
 import os

@@ -184,7 +184,7 @@ def bad_index(_):
 def reset(_):
     kept.clear()
     released.clear()
-    # A failed job's tensors are in a cycle with its traceback, which Gradio holds for a while after answering.
+    # A failed job's tensors are in a cycle with its traceback, which may outlive its answer a little.
     for _ in range(40):
         gc.collect()
         if torch.cuda.memory_allocated() < 0.07 * CAPACITY:

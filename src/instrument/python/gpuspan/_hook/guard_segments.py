@@ -1,7 +1,7 @@
 """Turns on PyTorch's expandable segments once the card is tight.
 
-Otherwise a small tensor that is cut from a large cached block pins all of it. The room that the guard counts on
-is then in pieces, and a request can fail even when it is alone.
+Otherwise a small tensor that is cut from a large cached block pins all of it. The room that the guard
+counts on is then in pieces, and a request can fail even when it is alone.
 """
 
 from __future__ import annotations
