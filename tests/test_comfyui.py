@@ -1,14 +1,19 @@
-"""A job of ComfyUI lasts until its prompt has run. The app is a stand-in: no registry has ComfyUI."""
+"""A job of ComfyUI lasts until its prompt has run.
+
+Its makers publish no package of it, so the app is a stand-in, and the real one's traffic is replayed.
+"""
 
 import contextlib
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from support import APPS, app_command, eventually
+from support import APPS, TESTS, app_command, eventually
 from support.gpu import assert_exact, gpu_environment
 from support.processes import Rig
+from support.recordings import replay
 from websockets.sync.client import connect
 
 OOM = (
@@ -151,3 +156,29 @@ def test_a_restart_in_place_ends_the_jobs_of_the_queue_that_it_loses(rig, double
 def test_before_async_nodes_a_stage_is_named_by_its_class_alone(rig, doubles):
     app = start(rig, doubles, TEST_BEFORE_ASYNC_NODES=1)
     assert set(stages(take(app, submit(app, workflow(2))))) == {"KSampler", "VAEDecode", "SaveImage"}
+
+
+def test_a_real_comfyuis_traffic_gives_what_its_own_history_says(rig):
+    folder, sink = TESTS / "fixtures/comfyui", rig.sink()
+    history = json.loads((folder / "history.json").read_text())
+    rows = replay(folder / "four-users.jsonl.gz", **sink.environment)
+    assert {row["trace_id"] for row in rows if not row["name"].startswith("POST /")} == history.keys()
+    endings = {"execution_success": [], "execution_error": [], "execution_interrupted": [], "deleted": []}
+    for trace, told in history.items():
+        job = sink.take("comfyui prompt", trace)
+        endings[told["ending"]].append(job)
+        if "ms" in told:
+            # ComfyUI's messages have whole milliseconds, and it tidies up before the first and after the last.
+            assert told["ms"] - 2 < job.child("run").ms < told["ms"] + 50
+    done, (failed,), (interrupted,), (deleted,) = endings.values()
+    assert (failed["error.type"], "gpuspan.incident.id" in failed) == ("host_out_of_memory", True)
+    assert [job.outcome for job in (*done, interrupted, deleted)] == ["ok"] * 12 + ["cancelled"] * 2
+    assert len({job["session.id"] for job in done}) == 4
+    blocked = 0
+    for job in done:
+        assert stages(job).keys() - {"EmptyImage #1"} == {"Blur #2", "PreviewImage #3"}
+        queue = job.child("queue")
+        if ahead := {other.trace for other in done if queue.start < other.child("run").end <= queue.end}:
+            blocked += 1
+            assert job["gradio.queue.blocker.trace_id"] in ahead
+    assert blocked >= 8
