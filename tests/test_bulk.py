@@ -125,6 +125,14 @@ def test_joins_that_nobody_listens_for_hold_up_no_job_and_come_out_at_the_exit(e
     }
 
 
+def test_an_app_that_dies_before_it_answers_the_stream_has_crashed_its_job(ends):
+    trace = join_with_names(ends, "s")
+    client, app = ends.ask("GET", "/gradio_api/queue/data?session_hash=s")
+    app.close()
+    assert client.read_response().status == 502
+    assert ends.sink.take(trace=trace, seconds=5).outcome == "crashed"
+
+
 def test_a_stream_that_never_ends_holds_up_no_job_and_does_not_grow(ends):
     client, app = ends.stream("/v1/chat/completions", "POST")
 

@@ -130,16 +130,12 @@ impl Exchange {
             return;
         }
         let is = |wanted| header(headers, "content-type").is_some_and(|found| found.starts_with(wanted));
-        let salt = self.site.salt;
-        let mut stream = |kind, channel| {
-            Reader::Stream(Box::new(Stream::open(kind, channel, salt, &mut |event| emit(Fact::Queue(event)))))
-        };
         let events = is("text/event-stream");
+        if events && let Some(stream) = self.open_stream(emit) {
+            self.reader = stream;
+            return;
+        }
         self.reader = match self.gradio.as_ref().map(|matched| &matched.route) {
-            Some(Route::SessionStream) if events => stream(Kind::Session, self.session_in_query),
-            Some(Route::CallStream { event }) if events => stream(Kind::Call, Some(salt.digest(event))),
-            Some(Route::Mcp) if events => stream(Kind::McpReply, None),
-            Some(Route::McpStream) if events => stream(Kind::McpSession, None),
             Some(Route::Config) => Reader::Config(Box::default()),
             Some(Route::Join | Route::Call { .. } | Route::Run { .. } | Route::Upload | Route::Mcp)
                 if !events =>
@@ -149,6 +145,20 @@ impl Exchange {
             None if is("text/html") => Reader::Page(PageSniffer::default()),
             _ => Reader::Nothing,
         };
+    }
+
+    /// `None` unless the request asks for one of Gradio's streams.
+    fn open_stream(&self, emit: &mut impl FnMut(Fact)) -> Option<Reader> {
+        let salt = self.site.salt;
+        let (kind, channel) = match &self.gradio.as_ref()?.route {
+            Route::SessionStream => (Kind::Session, self.session_in_query),
+            Route::CallStream { event } => (Kind::Call, Some(salt.digest(event))),
+            Route::Mcp => (Kind::McpReply, None),
+            Route::McpStream => (Kind::McpSession, None),
+            _ => return None,
+        };
+        let stream = Stream::open(kind, channel, salt, &mut |event| emit(Fact::Queue(event)));
+        Some(Reader::Stream(Box::new(stream)))
     }
 
     pub fn response_data(&mut self, bytes: &[u8], now: Nanos, emit: &mut impl FnMut(Fact)) {
@@ -179,6 +189,14 @@ impl Exchange {
     }
 
     pub fn close(mut self, end: End, emit: &mut impl FnMut(Fact)) {
+        // An app that dies before it has answered has cut the stream all the same.
+        if end == End::Broken
+            && !matches!(self.reader, Reader::Stream(_))
+            && self.status.is_none_or(|status| status == StatusCode::BAD_GATEWAY)
+            && let Some(stream) = self.open_stream(emit)
+        {
+            self.reader = stream;
+        }
         let asked = self.asked.take().map(|mut asked| asked.finish()).unwrap_or_default();
         let (role, files) = match self.gradio.take() {
             Some(matched) => self.conclude(&matched, asked, end, emit),
