@@ -168,7 +168,7 @@ def test_a_real_comfyuis_traffic_gives_what_its_own_history_says(rig):
         job = sink.take("comfyui prompt", trace)
         endings[told["ending"]].append(job)
         if "ms" in told:
-            # ComfyUI's messages have whole milliseconds, and it tidies up before the first and after the last.
+            # ComfyUI's messages have whole milliseconds, and it works a little before and after them.
             assert told["ms"] - 2 < job.child("run").ms < told["ms"] + 50
     done, (failed,), (interrupted,), (deleted,) = endings.values()
     assert (failed["error.type"], "gpuspan.incident.id" in failed) == ("host_out_of_memory", True)

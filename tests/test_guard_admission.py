@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from support import app_command, gpu
+from support import GPUSPAN, app_command, gpu
 from support.crowds import crowd, peaks
 from support.gradio import Session, python_of
-from support.shortages import job, serve
+from support.shortages import PYTHONS, job, serve
 
 TORCHES = pytest.mark.parametrize("torch", ["2.5", gpu.REAL])
 EXPANDED = "the guard has turned on PyTorch's expandable_segments"
@@ -91,6 +91,26 @@ def test_segments_are_left_alone_where_they_cannot_expand(rig, doubles, environm
     results, _ = crowd(app, "at_once", [0.7] * 4)
     assert (all(results.values()), EXPANDED in app.output) == (True, False)
     app.wait_for("prevented an out-of-memory error")
+
+
+SHARES = """
+import torch, torch.multiprocessing.reductions as reductions
+from gpuspan._hook.guard_segments import expand
+torch.empty(1, device=0)
+# As PyTorch notes a CUDA tensor that it has sent, and then one of the CPU's.
+for key in (b"handle", (1, 2)):
+    reductions.shared_cache.clear()
+    reductions.shared_cache[key] = None
+    expand(torch)
+    print("after", type(key).__name__)
+"""
+
+
+def test_and_where_the_process_has_shared_a_cuda_tensor(rig, doubles):
+    python = ["env", f"LD_PRELOAD={doubles.runtime}", PYTHONS["2.5"], "-c", SHARES]
+    app = rig.start([GPUSPAN, "exec", "--guard", "--", *python], **gpu.gpu_environment(rig, doubles, "13"))
+    assert app.popen.wait(60) == 0
+    assert [EXPANDED in part for part in app.output.split("after bytes")] == [False, True]
 
 
 @pytest.mark.parametrize("major", [4, 5])
