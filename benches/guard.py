@@ -37,6 +37,7 @@ LOADS = {
         Run("with room for all", "recognize", CLIPS),
         Run("8 GiB, unguarded", "recognize", CLIPS, [], TIGHT),
         Run("8 GiB, guarded", "recognize", CLIPS, GUARD, TIGHT),
+        Run("5 GiB, unguarded", "recognize", CLIPS, [], TIGHTER),
         Run("5 GiB, guarded", "recognize", CLIPS, GUARD, TIGHTER),
     ],
     "at_once": [

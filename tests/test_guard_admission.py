@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from support import GPUSPAN, app_command, gpu
+from support import GPUSPAN, app_command, eventually, gpu
 from support.crowds import crowd, peaks
 from support.gradio import Session, python_of
 from support.shortages import PYTHONS, job, serve
@@ -68,29 +68,32 @@ def test_jobs_that_grow_in_steps_are_held_in_the_queue_by_what_the_history_has_o
     assert speed > 1.4
 
 
-def test_a_model_whose_small_tensors_pin_its_large_ones_loses_none(rig, doubles):
+def test_a_model_whose_small_tensors_pin_its_large_ones_loses_none_once_it_is_known(rig, doubles):
     app = serve(rig, doubles, "2.5", ["--guard"], "attention_app.py", ROOM_GIB=5)
     # The long one first leaves large blocks in the cache, for the threads' workspaces to pin.
     assert job(app, "recognize", "x" * 14_000).outcome == "ok"
     assert EXPANDED not in app.output
-    results, _ = crowd(app, "recognize", [1.3, 0.9, 0.9, 0.9, *peaks(60, 0.05, 1.4)])
+    # The first collision teaches the guard what these jobs hold, and may cost one of them.
+    eventually(lambda: crowd(app, "recognize", [1.3, 0.9, 0.9, 0.9]) and "prevented an" in app.output, 60)
+    results, _ = crowd(app, "recognize", peaks(60, 0.05, 1.4))
     assert (all(results.values()), app.output.count(EXPANDED)) == (True, 1)
 
 
 @pytest.mark.parametrize(
     "environment",
     [
+        {},
         {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"},
         {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:128"},
         {"DOUBLE_NO_VIRTUAL_MEMORY": 1},
     ],
-    ids=["refused", "max_split_size", "unsupported"],
+    ids=["plain", "refused", "max_split_size", "unsupported"],
 )
-def test_segments_are_left_alone_where_they_cannot_expand(rig, doubles, environment):
+def test_segments_expand_unless_the_app_or_the_driver_forbids_it(rig, doubles, environment):
     app = serve(rig, doubles, "2.5", ["--guard"], **environment)
-    results, _ = crowd(app, "at_once", [0.7] * 4)
-    assert (all(results.values()), EXPANDED in app.output) == (True, False)
-    app.wait_for("prevented an out-of-memory error")
+    assert job(app, "grow", 0.96)["gpuspan.guard.gave_way"] == "no_room"
+    assert job(app, "take", 0.9).outcome == "ok"
+    assert (EXPANDED in app.output) == (not environment)
 
 
 SHARES = """
@@ -106,7 +109,7 @@ for key in (b"handle", (1, 2)):
 """
 
 
-def test_and_where_the_process_has_shared_a_cuda_tensor(rig, doubles):
+def test_nor_do_they_in_a_process_that_has_shared_a_cuda_tensor(rig, doubles):
     python = ["env", f"LD_PRELOAD={doubles.runtime}", PYTHONS["2.5"], "-c", SHARES]
     app = rig.start([GPUSPAN, "exec", "--guard", "--", *python], **gpu.gpu_environment(rig, doubles, "13"))
     assert app.popen.wait(60) == 0
