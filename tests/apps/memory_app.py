@@ -189,7 +189,6 @@ def reset(_):
         gc.collect()
         if torch.cuda.memory_allocated() < 0.07 * CAPACITY:
             break
-        print("reset is waiting", flush=True)
         time.sleep(0.05)
     torch.cuda.set_per_process_memory_fraction(1.0)
     torch.cuda.empty_cache()
