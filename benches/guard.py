@@ -1,7 +1,7 @@
 """What `--guard` saves, with four users and no pause: scripts/bench guard [--real] [--loads NAME...]
 
-Each run begins with a new app and an empty history. With `--real`, the load `model` is a real one; the others
-only allocate and sleep. Without it, all run with PyTorch 2.5's allocator on the driver's double.
+Each run begins with a new app and an empty history. With `--real`, the loads `model` and `calm` are a real model; the
+others only allocate and sleep. Without it, all run with PyTorch 2.5's allocator on the driver's double.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import argparse
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import mean, stdev
 
 from support.crowds import crowd, peaks
 from support.doubles import Doubles
@@ -19,6 +20,8 @@ from support.shortages import serve
 GUARD = ["--guard"]
 # The longest clip needs 3 GiB.
 TIGHT, TIGHTER = {"ROOM_GIB": 8}, {"ROOM_GIB": 5}
+# The turns of the load `calm`, and the factor that gives a 95% interval for so many.
+CALM_TURNS, STUDENT_95 = 10, 2.26
 
 
 @dataclass
@@ -61,10 +64,27 @@ def play(run: Run, count: int, doubles: Doubles, torch: str) -> str:
     return f"{run.name}: {list(results.values()).count(False)} of {count} failed, {seconds:.1f} s"
 
 
+def calm_cost(count: int, doubles: Doubles, torch: str) -> str:
+    """With room for all, a guarded app and another take turns at the same requests."""
+    model = "workloads/long_clips_app.py" if torch == "real" else "attention_app.py"
+    with Rig() as plain_rig, Rig() as guarded_rig:
+        apps = [serve(plain_rig, doubles, torch, [], model), serve(guarded_rig, doubles, torch, GUARD, model)]
+        changes, failed = [], 0
+        for turn in range(-1, CALM_TURNS):
+            shares, seconds = peaks(count // CALM_TURNS, *(CLIPS if torch == "real" else SMALL), seed=turn + 1), [0.0, 0.0]
+            for which in (turn % 2, 1 - turn % 2):
+                results, seconds[which] = crowd(apps[which], "recognize", shares)
+                failed += list(results.values()).count(False)
+            changes.append(100 * (seconds[1] / seconds[0] - 1))
+    # The first turn warms both up.
+    change, error = mean(changes[1:]), STUDENT_95 * stdev(changes[1:]) / CALM_TURNS**0.5
+    return f"calm: {failed} failed, and the guard adds {change:+.1f}% ({change - error:+.1f} to {change + error:+.1f})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--real", action="store_true", help="run on a GPU")
-    parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
+    parser.add_argument("--loads", nargs="+", choices=[*LOADS, "calm"], default=[*LOADS, "calm"])
     parser.add_argument("--requests", type=int, default=200)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -72,8 +92,10 @@ def main() -> None:
         lines = [
             f"{load}, {play(run, options.requests, doubles, torch)}"
             for load in options.loads
-            for run in LOADS[load]
+            for run in LOADS.get(load, [])
         ]
+        if "calm" in options.loads:
+            lines.append(calm_cost(options.requests, doubles, torch))
     print("\n".join(["Results:", *lines]))
 
 

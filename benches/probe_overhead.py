@@ -10,14 +10,15 @@ import math
 import random
 import subprocess
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import median
 
 import httpx
 from support import APPS, app_command, eventually, free_port
-from support.processes import Rig
+from support.processes import Process, Rig
 from support.sink import Sink
 
 OPTIONS = {**{way: ["--timing", way] for way in ("auto", "kernels", "events")}, "guard": ["--guard"]}
@@ -28,17 +29,19 @@ LOADS = {
     "users": ("chat", 4),
     "batching": ("batching", 4),
 }
+# These get apps of their own, since a graph changes how the rest of its process is watched.
+WITH_GRAPHS = ("compiled", "graph")
 # Each of several users sends so many in a round, with no pause between them.
 CALLS_OF_A_USER = 2
-# Enough for `--timing auto` to begin sampling.
-WARM_UP_CALLS = 8
+# `--timing auto` learns until so many calls in a row are sampled, as a server that is left on has.
+SAMPLED_IN_A_ROW = 8
 FEWEST_ROUNDS = 20
 CONTROL_WITHIN = 0.007
 
 
 @dataclass
 class App:
-    way: str
+    process: Process
     client: httpx.Client
     sink: Sink | None
     # Of the current load: each round's seconds, and each call's trace by its seed.
@@ -57,6 +60,12 @@ class App:
             each = users.map(lambda seeds: sum(self.call(function, seed) for seed in seeds), seeds_by_user)
             self.rounds.append(sum(each) / sum(map(len, seeds_by_user)))
 
+    def is_sampled(self) -> bool:
+        """Of the calls that have been exported so far."""
+        assert self.sink is not None
+        jobs = [job for job in self.sink.untaken() if job.trace in self.traces.values()][-SAMPLED_IN_A_ROW:]
+        return [job.attributes.get("gpu.time.method") for job in jobs] == ["sampled"] * SAMPLED_IN_A_ROW
+
     def gpu_times(self) -> dict[int, tuple[str, float | None]]:
         """The method and the figure of each call, by its seed."""
         assert self.sink is not None
@@ -67,23 +76,18 @@ class App:
         return {seed: (job.get("gpu.time.method", "none"), job.get("gpu.time_ms")) for seed, job in figures}
 
 
-def start(rig: Rig, ways: list[str], functions: list[str]) -> dict[str, App]:
-    library = rig.folder / "plain_cupti.so"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-o", library, APPS / "workloads/plain_cupti.c", "-ldl"], check=True
-    )
-    started = []
+def start(rig: Rig, ways: list[str], functions: list[str], library: Path) -> dict[str, App]:
+    apps = {}
     for way in ("plain", "control", *ways):
         port, watcher = free_port(), {"cupti": library, "profiler": "profiler"}.get(way, "none")
         command = app_command("workloads/app.py", port, watcher, *functions)
         if way in OPTIONS:
-            sidecar = rig.gpuspan("run", "--upstream", port, *OPTIONS[way], "--", *command)
-            started.append((way, sidecar, sidecar.url, sidecar.sink))
+            process = rig.gpuspan("run", "--upstream", port, *OPTIONS[way], "--", *command)
+            url, sink = process.url, process.sink
         else:
-            started.append((way, rig.start(command), f"http://127.0.0.1:{port}", None))
-    for _, process, _, _ in started:
-        process.wait_for("public link", seconds=600)
-    return {way: App(way, httpx.Client(base_url=url, timeout=120), sink) for way, _, url, sink in started}
+            process, url, sink = rig.start(command), f"http://127.0.0.1:{port}", None
+        apps[way] = App(process, httpx.Client(base_url=url, timeout=120), sink)
+    return apps
 
 
 def slowdown(app: App, plain: App) -> tuple[float, float, float]:
@@ -101,12 +105,15 @@ def can_tell(apps: dict[str, App]) -> bool:
     )
 
 
-def accuracy(app: App, truth: App) -> str:
+def accuracy(app: App, truth: App | None) -> str:
     """Its GPU times against those of the same inputs with every kernel recorded."""
-    ours, exact = app.gpu_times(), truth.gpu_times()
+    ours = app.gpu_times()
     methods = ", ".join(
         f"{count} by {name}" for name, count in Counter(name for name, _ in ours.values()).items()
     )
+    if truth is None:
+        return methods
+    exact = truth.gpu_times()
     pairs = [(ms, true_ms) for seed, (_, ms) in ours.items() if ms and (true_ms := exact[seed][1])]
     if not pairs:
         return methods
@@ -115,41 +122,52 @@ def accuracy(app: App, truth: App) -> str:
     return f"{methods}; {close:.0%} within 5% of kernels, and {total:+.1%} in sum"
 
 
-def measure(load: str, all_apps: dict[str, App], seconds: float, chance: random.Random) -> list[str]:
+def measure(load: str, all_apps: dict[str, App], options: argparse.Namespace, chance: random.Random) -> list[str]:
     function, users = LOADS[load]
     # PyTorch has one profiler for a process, so it cannot be around several requests at once.
     apps = {way: app for way, app in all_apps.items() if users == 1 or way != "profiler"}
     calls = CALLS_OF_A_USER if users > 1 else 1
 
-    def play_round() -> None:
+    def play_round(players: list[App]) -> None:
         seeds = [[chance.randrange(1 << 40) for _ in range(calls)] for _ in range(users)]
-        for app in chance.sample(list(apps.values()), len(apps)):
+        for app in chance.sample(players, len(players)):
             app.play(function, seeds)
 
     for app in apps.values():
-        app.call("pin", users)
-    for _ in range(math.ceil(WARM_UP_CALLS / (users * calls))):
-        play_round()
+        # One more core is for the probe's thread and CUPTI's.
+        app.call("pin", users + 1)
+        app.traces = {}
+    play_round(list(apps.values()))
+    deadline = time.monotonic() + options.learning_seconds
+    learners = [app for way, app in apps.items() if way in ("auto", "guard")]
+    while time.monotonic() < deadline and not all(app.is_sampled() for app in learners):
+        play_round(learners)
+    learnt_from = max((len(app.traces) for app in learners), default=0)
     for app in apps.values():
         app.rounds, app.traces = [], {}
-    deadline, plain = time.monotonic() + seconds, apps["plain"]
+    deadline, plain = time.monotonic() + options.seconds, apps["plain"]
     while not plain.rounds or (time.monotonic() < deadline and not can_tell(apps)):
-        play_round()
+        play_round(list(apps.values()))
 
-    lines = [f"{load}: {median(plain.rounds) * 1000:.1f} ms unwatched, in {len(plain.rounds)} rounds"]
+    lines = [
+        f"{load}: {median(plain.rounds) * 1000:.1f} ms unwatched, in {len(plain.rounds)} rounds,"
+        f" after {learnt_from} calls to learn from"
+    ]
     if not can_tell(apps):
         lines.append(
             f"  THE CONTROL IS NOT WITHIN {CONTROL_WITHIN:.1%}. Give more --seconds, or use a quieter host"
         )
     for way, app in apps.items():
         if app is not plain:
-            lines.append("  {}: {:+.1%} ({:+.1%} to {:+.1%})".format(way, *slowdown(app, plain)))
+            # The median hides the few calls that are traced among sampled ones.
+            figures = (*slowdown(app, plain), sum(app.rounds) / sum(plain.rounds) - 1)
+            lines.append("  {}: {:+.1%} ({:+.1%} to {:+.1%}), and {:+.1%} in sum".format(way, *figures))
         if way == "guard" and "auto" in apps:
             lines.append(
                 "    against auto: {:+.1%} ({:+.1%} to {:+.1%})".format(*slowdown(app, apps["auto"]))
             )
-        if way in ("auto", "events") and "kernels" in apps:
-            lines.append(f"    {accuracy(app, apps['kernels'])}")
+        if way in ("auto", "events"):
+            lines.append(f"    {accuracy(app, apps.get('kernels'))}")
     return lines
 
 
@@ -158,11 +176,20 @@ def main() -> None:
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--ways", nargs="*", choices=WAYS, default=list(WAYS))
     parser.add_argument("--seconds", type=float, default=120, help="the longest that one load is measured")
+    parser.add_argument("--learning-seconds", type=float, default=60, help="and that it is learnt before")
     options, chance = parser.parse_args(), random.Random(1)
     with Rig() as rig:
-        apps = start(rig, options.ways, sorted({LOADS[load][0] for load in options.loads}))
+        library, source = rig.folder / "plain_cupti.so", APPS / "workloads/plain_cupti.c"
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+        functions = defaultdict(set)
         for load in options.loads:
-            print(*measure(load, apps, options.seconds, chance), sep="\n", flush=True)
+            functions[load in WITH_GRAPHS].add(LOADS[load][0])
+        groups = {key: start(rig, options.ways, sorted(names), library) for key, names in functions.items()}
+        for apps in groups.values():
+            for app in apps.values():
+                app.process.wait_for("public link", seconds=600)
+        for load in options.loads:
+            print(*measure(load, groups[load in WITH_GRAPHS], options, chance), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

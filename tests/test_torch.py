@@ -59,8 +59,8 @@ def test_torch_profiler_works_agrees_with_us_and_we_resume(app):
         )
 
 
-def test_sampled_whisper_requests_are_within_5_percent_of_traced_ones(rig):
-    app = rig.serve(lambda port: app_command("torch_app.py", port))
+def test_sampled_whisper_requests_are_within_5_percent_of_traced_ones(rig, app):
+    exact, app = app, rig.serve(lambda port: app_command("torch_app.py", port))
     app.wait_for("Running on")
     learnt = itertools.cycle([(4, 30), (1, 30)])
 
@@ -75,9 +75,7 @@ def test_sampled_whisper_requests_are_within_5_percent_of_traced_ones(rig):
     orders = [("transcribe", clips, tokens) for clips in (1, 4) for tokens in (30, 17, 5)]
     sampled = [eventually(functools.partial(while_sampling, order), 30) for order in orders]
     sampled += at_once(app, orders[:4])
-    # After a graph, every kernel is traced.
-    run(app, "graphed", 5, 2)
-    traced = [run(app, *order) for order in orders]
+    traced = [run(exact, *order) for order in orders]
     for ours, truth in zip(sampled, traced + traced[:4], strict=True):
         print(f"{ours['gpu.time.method']} {ours['gpu.time_ms']:.2f} ms, traced {truth['gpu.time_ms']:.2f} ms")
         assert truth["gpu.time.method"] == "kernels"

@@ -265,6 +265,7 @@ impl Engine {
             ProbeEvent::Lost { .. } => self.probes.lost_records(probe, at),
             ProbeEvent::KernelName { id, name } => self.probes.name_kernel(probe, id, name),
             ProbeEvent::Activity(activity) => self.add_activity(probe, &activity),
+            ProbeEvent::Cost { overhead, error } => self.probes.set_cost(probe, overhead, error),
             ProbeEvent::Timed { tag, elapsed } => self.jobs.timed(tag, elapsed),
             ProbeEvent::Queued { member, name, ticket, refused, purpose } => {
                 self.jobs.queued(at, member, Called { name, purpose }, ticket, refused)

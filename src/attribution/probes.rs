@@ -21,6 +21,8 @@ struct Probe {
     names: HashMap<u32, NameId>,
     /// When its device faulted. The kernels in flight then never end, and hold its watermark back.
     faulted_at: Nanos,
+    overhead: Option<f64>,
+    forecast_error: Option<f64>,
 }
 
 /// What the kernel records of a stretch of time are worth.
@@ -87,6 +89,8 @@ impl Probes {
             tracing_since: at,
             names: HashMap::new(),
             faulted_at: 0,
+            overhead: None,
+            forecast_error: None,
         };
         self.connected.insert(probe, state);
     }
@@ -111,8 +115,23 @@ impl Probes {
         self.connected.entry(probe).and_modify(|state| state.faulted_at = at);
     }
 
+    /// The error outlasts the forecasts, since their jobs end later.
+    pub fn set_cost(&mut self, probe: u32, overhead: f64, error: Option<f64>) {
+        if let Some(state) = self.connected.get_mut(&probe) {
+            (state.overhead, state.forecast_error) = (Some(overhead), error.or(state.forecast_error));
+        }
+    }
+
+    /// The largest, since a job's kernels may be those of any process.
+    pub fn forecast_error(&self) -> Option<f64> {
+        self.connected.values().filter_map(|state| state.forecast_error).reduce(f64::max)
+    }
+
     pub fn live(&self) -> Vec<LiveProbe> {
-        self.connected.values().map(|state| LiveProbe { pid: state.pid, tracing: state.tracing }).collect()
+        self.connected
+            .values()
+            .map(|state| LiveProbe { pid: state.pid, tracing: state.tracing, overhead: state.overhead })
+            .collect()
     }
 
     pub fn lost_records(&mut self, probe: u32, at: Nanos) {

@@ -8,7 +8,7 @@ use clap::Args;
 use super::address;
 use super::dashboard::DashboardOptions;
 use super::webhook::WebhookOptions;
-use crate::instrument::environment::{Stage, Timing};
+use crate::instrument::environment::{DEFAULT_OVERHEAD_PERCENT, Stage, Timing};
 use crate::model::{GIB, MIB, Nanos, SECOND};
 use crate::protocol::user::UserHeader;
 use crate::proxy::Target;
@@ -99,6 +99,16 @@ pub struct ProbeOptions {
     /// How GPU time is measured
     #[arg(long, env = "GPUSPAN_TIMING", value_name = "METHOD", default_value = "auto")]
     pub timing: Timing,
+    /// The slowdown that `--timing auto` aims to stay within. A higher one keeps more times exact
+    #[arg(
+        long,
+        env = "GPUSPAN_OVERHEAD",
+        value_name = "PERCENT",
+        default_value_t = DEFAULT_OVERHEAD_PERCENT,
+        value_parser = percent,
+        allow_negative_numbers = true
+    )]
+    pub overhead: f64,
     /// Give a Python function its own span. Repeat it, or separate several with commas
     #[arg(
         long = "stage",
@@ -112,6 +122,13 @@ pub struct ProbeOptions {
 fn price(text: &str) -> Result<f64, &'static str> {
     let price = text.trim().parse().ok().filter(|price: &f64| price.is_finite() && *price >= 0.0);
     price.ok_or("give a plain number with a decimal point and no currency, as in 2.49")
+}
+
+fn percent(text: &str) -> Result<f64, &'static str> {
+    let percent = text.trim().trim_end_matches('%').trim_end().parse().ok();
+    percent.filter(|percent| (0.0..=100.0).contains(percent)).ok_or(
+        "give a percentage from 0 to 100, as in 2 or 0.5. To record every kernel, use --timing kernels",
+    )
 }
 
 fn guard_timeout(text: &str) -> Result<Nanos, &'static str> {

@@ -14,7 +14,7 @@ use serde::Deserialize;
 
 use super::folder::Workplace;
 use crate::device::canary;
-use crate::instrument::environment::{Instrumentation, Timing, withhold_secrets};
+use crate::instrument::environment::{DEFAULT_OVERHEAD_PERCENT, Instrumentation, Timing, withhold_secrets};
 use crate::instrument::wire::{self, Message, Tracing};
 use crate::model::{MAX_TEXT_BYTES, clip};
 use crate::timed::Timed;
@@ -77,8 +77,16 @@ impl Trial {
         command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
         withhold_secrets(&mut command);
         let (assets, socket) = (&workplace.assets, workplace.socket.path());
-        Instrumentation { assets, socket, timing: Timing::Auto, stages: &[], move_port: None, guards: false }
-            .apply(&mut command);
+        Instrumentation {
+            assets,
+            socket,
+            timing: Timing::Auto,
+            overhead_percent: DEFAULT_OVERHEAD_PERCENT,
+            stages: &[],
+            move_port: None,
+            guards: false,
+        }
+        .apply(&mut command);
 
         let (from_probe, news) = mpsc::sync_channel(MAX_NEWS);
         let (from_script, socket) = (from_probe.clone(), workplace.socket.as_file().try_clone()?);

@@ -12,6 +12,8 @@ use crate::protocol::privacy::Salt;
 use crate::protocol::{failure, kernel_name, trace_context};
 
 const MAX_BATCH: usize = 1024;
+/// No true overhead or error is a hundred times the whole.
+const MAX_SHARE: f64 = 100.0;
 const _: () = assert!(wire::EARLIER == crate::model::EARLIER);
 
 /// The hook's JSON: `{"at": 1, "began": {...}}`.
@@ -188,6 +190,10 @@ pub fn event(message: Message, now: Nanos, salt: &Salt) -> Option<(Nanos, ProbeE
             ProbeEvent::Guard(GuardEvent::Settled { question, is_granted })
         }
         Message::Gaps { bytes } => ProbeEvent::Guard(GuardEvent::Gaps { bytes }),
+        Message::Cost { overhead, error } => {
+            let share = |figure: f64| (0.0..=MAX_SHARE).contains(&figure).then_some(figure);
+            ProbeEvent::Cost { overhead: share(overhead)?, error: error.and_then(share) }
+        }
         Message::Collected => ProbeEvent::Guard(GuardEvent::Collected),
         Message::Activity { device, kernels, copies } | Message::Forecast { device, kernels, copies } => {
             let convert = |operations: Vec<wire::Operation>| {

@@ -13,6 +13,7 @@ use super::wire::SOCKET_VARIABLE;
 pub const TOKEN_VARIABLE: &str = "GPUSPAN_ADMIN_TOKEN";
 pub const WEBHOOK_VARIABLE: &str = "GPUSPAN_WEBHOOK";
 pub const WEBHOOK_SECRET_VARIABLE: &str = "GPUSPAN_WEBHOOK_SECRET";
+pub const DEFAULT_OVERHEAD_PERCENT: f64 = 2.0;
 pub const INJECTION: &str = "CUDA_INJECTION64_PATH";
 
 /// The app inherits neither the dashboard's secret nor the webhook's, with or without a probe.
@@ -22,7 +23,7 @@ pub fn withhold_secrets(command: &mut Command) {
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Timing {
-    /// Record every kernel, but only count those of known length while they come too fast
+    /// Record every kernel while that fits --overhead, and else only count those of known length
     Auto,
     /// Record every kernel with CUPTI, whatever that costs
     Kernels,
@@ -64,6 +65,7 @@ pub struct Instrumentation<'a> {
     pub assets: &'a Assets,
     pub socket: &'a Path,
     pub timing: Timing,
+    pub overhead_percent: f64,
     pub stages: &'a [Stage],
     /// When the app binds the first port, it gets the second one, on loopback.
     pub move_port: Option<(u16, u16)>,
@@ -107,7 +109,8 @@ impl Instrumentation<'_> {
             .iter()
             .map(|Stage { name, module, attribute }| format!("{name} {module} {attribute}\n"));
         command.env("_GPUSPAN_STAGES", stages.collect::<String>());
-        command.env("_GPUSPAN_SAMPLE", if self.timing == Timing::Auto { "1" } else { "" });
+        let budget = (self.timing == Timing::Auto).then(|| (self.overhead_percent / 100.0).to_string());
+        command.env("_GPUSPAN_BUDGET", budget.unwrap_or_default());
         command.env("_GPUSPAN_PROFILES", profiles::folder_in(&self.assets.data_dir));
         command.env("_GPUSPAN_GUARD", if self.guards { "1" } else { "" });
         if matches!(self.timing, Timing::Events | Timing::Off) {

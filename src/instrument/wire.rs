@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 /// Raised with each new [`Message`]. An app may outlive an upgrade of its sidecar, so variants are
 /// only ever added, at the end.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 pub const MAX_FRAME_BYTES: usize = 1 << 20;
 /// The variable that tells the probe where the sidecar listens.
 pub const SOCKET_VARIABLE: &str = "_GPUSPAN_SOCKET";
@@ -97,6 +97,13 @@ pub enum Message {
     /// What PyTorch's pool had cached as an allocation failed, and could not give back.
     Gaps {
         bytes: u64,
+    },
+    /// Both are shares of the whole.
+    Cost {
+        /// An estimate of how much watching launches slows the works.
+        overhead: f64,
+        /// The bound on the error of the forecasts that follow.
+        error: Option<f64>,
     },
 }
 

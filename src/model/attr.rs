@@ -27,6 +27,7 @@ pub const BATCH_SIZE: &str = "gradio.batch_size";
 
 pub const GPU_TIME_MS: &str = "gpu.time_ms";
 pub const GPU_TIME_METHOD: &str = "gpu.time.method";
+pub const GPU_ERROR_MS: &str = "gpu.time.error_ms";
 pub const GPU_SHARED_MS: &str = "gpu.time.shared_ms";
 pub const GPU_EVENTS_MS: &str = "gpu.time.events_ms";
 pub const KERNEL_COUNT: &str = "gpu.kernel.count";

@@ -93,10 +93,20 @@ pub enum JobState {
     Ended,
 }
 
+impl Live {
+    /// That of the process which is slowed most.
+    pub fn overhead(&self) -> Option<f64> {
+        self.probes.iter().filter_map(|probe| probe.overhead).reduce(f64::max)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LiveProbe {
     pub pid: u32,
     pub tracing: Tracing,
+    /// An estimate of the share by which watching its launches slows its jobs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overhead: Option<f64>,
 }
 
 /// Counts since the start.

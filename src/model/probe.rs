@@ -27,6 +27,12 @@ pub enum ProbeEvent {
         name: String,
     },
     Activity(Activity),
+    /// An estimate of the share by which watching launches slows the works, and the bound on the error of
+    /// the forecasts that follow.
+    Cost {
+        overhead: f64,
+        error: Option<f64>,
+    },
     /// A CUDA event pair around one pass through the function or a stage.
     Timed {
         tag: Tag,

@@ -4,6 +4,7 @@ Most take a number of kernels and their length in milliseconds. Usage: gpu_app.p
 """
 
 import asyncio
+import ctypes
 import functools
 import multiprocessing.pool
 import os
@@ -71,6 +72,35 @@ def storm_then(count, ms):
 @served
 def graph(count, ms):
     kernels.spin_in_graph(count // 2, ms, replays=2, while_capturing=lambda: time.sleep(0.2))
+
+
+@functools.cache
+def kept_graph(ms):
+    return kernels.capture(250, ms)
+
+
+@served
+def replays(count, ms):
+    kernels.replay(*kept_graph(ms), count)
+
+
+@served
+def unwrapped(count, ms):
+    """From now on, launches do not go through the launcher."""
+    cuda = kernels.use()
+    cuda.cuLaunchKernel = cuda.unwrapped_launch
+    kernels.spin(count, ms)
+
+
+@served
+def is_wrapped(*_):
+    return kernels.launcher().is_wrapped()
+
+
+@served
+def callbacks(*_):
+    """How many the double of CUPTI has made."""
+    return ctypes.c_long.in_dll(kernels.use(), "double_callbacks").value
 
 
 @served

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
@@ -13,10 +14,18 @@ def check(status):
         raise RuntimeError(f"CUDA error {status}")
 
 
+def launcher():
+    """The library of launcher.c."""
+    return ctypes.CDLL(os.environ["LAUNCHER"])
+
+
 @functools.lru_cache
 def _driver():
     cuda = ctypes.CDLL("libcuda.so.1")
     check(cuda.cuInit(0))
+    # ctypes keeps an entry point on the heap, where the probe cannot wrap it.
+    if "LAUNCHER" in os.environ:
+        cuda.unwrapped_launch, cuda.cuLaunchKernel = cuda.cuLaunchKernel, launcher().launch
     return cuda
 
 
@@ -63,7 +72,7 @@ def new_stream():
     return stream
 
 
-def spin_in_graph(count, ms, replays, while_capturing=lambda: None):
+def capture(count, ms, while_capturing=lambda: None):
     cuda, stream, graph, executable = use(), new_stream(), c_void_p(), c_void_p()
     # Mode 0 is the strictest: a careless call on any thread invalidates the capture.
     check(cuda.cuStreamBeginCapture_v2(stream, 0))
@@ -72,9 +81,17 @@ def spin_in_graph(count, ms, replays, while_capturing=lambda: None):
     while_capturing()
     check(cuda.cuStreamEndCapture(stream, byref(graph)))
     check(cuda.cuGraphInstantiateWithFlags(byref(executable), graph, c_uint64(0)))
+    return executable, stream
+
+
+def replay(executable, stream, replays):
     for _ in range(replays):
-        check(cuda.cuGraphLaunch(executable, stream))
-    check(cuda.cuStreamSynchronize(stream))
+        check(use().cuGraphLaunch(executable, stream))
+    check(use().cuStreamSynchronize(stream))
+
+
+def spin_in_graph(count, ms, replays, while_capturing=lambda: None):
+    replay(*capture(count, ms, while_capturing), replays)
 
 
 def copy_to_device(size):

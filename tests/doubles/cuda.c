@@ -23,6 +23,7 @@ struct stream { struct graph *capture; };
 void (*double_on_operation)(const struct operation *, uint32_t);
 void (*double_on_call)(uint32_t, const void *, const int *, void *, uint32_t);
 int double_has_graphs;
+long double_callbacks;
 
 static struct context contexts[DEVICES] = {{.device = 0}, {.device = 1}};
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -123,7 +124,12 @@ int cuStreamBeginCapture_v2(struct stream *stream, int mode) {
     double_has_graphs = 1;
     return leave(539, &stream, OK);
 }
-int cuStreamEndCapture(struct stream *stream, struct graph **graph) { *graph = stream->capture; stream->capture = NULL; return OK; }
+int cuStreamEndCapture(struct stream *stream, struct graph **graph) {
+    enter(497, &stream, 0);
+    *graph = stream->capture;
+    stream->capture = NULL;
+    return leave(497, &stream, OK);
+}
 int cuGraphInstantiateWithFlags(struct graph **executable, struct graph *graph, uint64_t flags) { *executable = graph; return OK; }
 
 int cuLaunchKernel(const char *name, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,

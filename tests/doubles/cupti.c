@@ -50,7 +50,10 @@ static void on_call(uint32_t id, const void *arguments, const int *status, void 
     PUT(data, 40, void *, context);
     PUT(data, 64, uint32_t, correlation);
     is_leaving_a_call = status != NULL;
-    if (callback && callback_on[id]) callback(NULL, 1, id, data);
+    if (callback && callback_on[id]) {
+        double_callbacks++;
+        callback(NULL, 1, id, data);
+    }
     is_leaving_a_call = 0;
     if (!kind_on[DRIVER] || !correlation || status) return;
     PUT(record, 0, uint32_t, DRIVER);

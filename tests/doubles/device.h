@@ -13,4 +13,5 @@ extern void (*double_on_operation)(const struct operation *, uint32_t correlatio
 /* `status` is NULL on entry. Only launches have a correlation id. A context starts with its device's number. */
 extern void (*double_on_call)(uint32_t callback_id, const void *arguments, const int *status, void *context, uint32_t correlation);
 extern int double_has_graphs;
+extern long double_callbacks;
 uint64_t double_now(void);

@@ -146,10 +146,11 @@ fn fuzz_the_probes_and_the_hooks_messages() {
 
 #[test]
 fn a_released_probe_is_still_understood() {
-    let fixtures: [(&[u8], &str); 3] = [
+    let fixtures: [(&[u8], &str); 4] = [
         (include_bytes!("../fixtures/probe-wire/v3.bin"), include_str!("../fixtures/probe-wire/v3.jsonl")),
         (include_bytes!("../fixtures/probe-wire/v4.bin"), include_str!("../fixtures/probe-wire/v4.jsonl")),
         (include_bytes!("../fixtures/probe-wire/v5.bin"), include_str!("../fixtures/probe-wire/v5.jsonl")),
+        (include_bytes!("../fixtures/probe-wire/v6.bin"), include_str!("../fixtures/probe-wire/v6.jsonl")),
     ];
     for (mut stream, messages) in fixtures {
         for line in messages.lines() {

@@ -62,6 +62,8 @@ pub fn add(
     gpu.was_probe_paused = job.gpu.coverage.paused;
     let Some((nanos, method)) = time_ns(view, account, estimate_ns, sources) else { return };
     gpu.time = Some(GpuTime { ms: millis(nanos), method });
+    let error = sources.probes.forecast_error().filter(|_| method == TimeMethod::Forecast);
+    gpu.error_ms = error.map(|share| millis(share * nanos));
     gpu.cost = sources.price_per_hour.map(|price| price * nanos / HOUR as f64);
     if !method.lists_kernels() {
         return;

@@ -12,6 +12,7 @@ pub struct Health {
     queues: Vec<Named>,
     losses: Losses,
     probes: [Named; 3],
+    overhead: Option<f64>,
     has_hook: bool,
     has_readings: bool,
     traces_arrive: Option<bool>,
@@ -28,6 +29,7 @@ impl Health {
             losses: live.losses,
             probes: [("on", Tracing::On), ("off", Tracing::Off), ("paused", Tracing::Paused)]
                 .map(|(name, state)| (name, probes(state))),
+            overhead: live.overhead(),
             has_hook: live.has_hook,
             has_readings: live.has_readings,
             traces_arrive,
@@ -68,6 +70,11 @@ pub fn observe(meters: &Meters) -> Board<Health> {
         Metric("gpuspan.probes", "{process}", "Connected processes, by whether kernels are recorded");
     meters.observe(Kind::UpDown, probes, &board, |health, observer| {
         each(observer, "gpuspan.state", &health.probes);
+    });
+    let overhead =
+        Metric("gpuspan.probe.overhead", "1", "An estimate of how much watching launches slows the jobs");
+    meters.observe(Kind::Gauge, overhead, &board, |health, observer| {
+        health.overhead.inspect(|share| observer.observe(*share, &[]));
     });
     let works = Metric("gpuspan.working", "{part}", "1 if this part of gpuspan works, or else 0");
     meters.observe(Kind::Gauge, works, &board, |health, observer| {

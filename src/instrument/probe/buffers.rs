@@ -18,7 +18,7 @@ const BUFFER_WORDS: usize = 8 * 1024;
 const MAX_RECORDS: usize = 500_000;
 const MAX_NAMES: usize = 16_384;
 const MAX_NAME_BYTES: usize = 16 * 1024;
-const NO_NAME: u32 = u32::MAX;
+pub const NO_NAME: u32 = u32::MAX;
 
 /// Times are on CUPTI's clock.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -7,10 +7,10 @@ use crate::cupti::{self, CallbackData, Callbacks};
 use crate::notes::{Launch, Note};
 use crate::os::{self, contained};
 use crate::session::Session;
-use crate::shapes::{self, Shape};
-use crate::{forecast, tags, tracer};
+use crate::{forecast, shapes, tags, tap, tracer, wrappers};
 
-pub const CALLBACKS: Callbacks = Callbacks { on_call, buffer_requested, buffer_completed };
+pub const CALLBACKS: Callbacks =
+    Callbacks { on_call, buffer_requested, buffer_completed, wrappers: wrappers::addresses };
 
 /// Runs on the app's thread, before and after every launch and allocation.
 unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *const CallbackData) {
@@ -26,28 +26,53 @@ unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *const 
                 tracer::finalize_if_due(cupti, forecasting, call.site != 0);
                 return None;
             }
+            if tap::LOOK_UPS.contains(&id) {
+                control.watch_all_launches();
+                return None;
+            }
             let is_launch = !driver_memory.on_call(cupti, id, call)
-                && !forecast::calls::on_call(forecasting, outbox, id, call, || control.resume_tracing());
-            (is_launch && call.site == 0).then(|| {
-                if cupti::KERNEL_LAUNCHES.contains(&id) {
-                    tags::note_kernel();
-                }
-                let shape = forecasting.is_allowed().then(|| shapes::of_launch(id, call)).flatten();
-                note_launch(session, call.correlation, shape, shapes::is_one_kernel(id));
-            })
+                && !forecast::calls::on_call(forecasting, outbox, session.tags, id, call, || {
+                    control.resume_tracing()
+                });
+            (is_launch && call.site == 0).then(|| note_launch(session, id, call))
         }
     });
 }
 
-/// Tells the worker whose launch this is. A launch that cannot be forecast is traced.
-fn note_launch(session: &Session, correlation: u32, shape: Option<Shape>, is_single: bool) {
-    let Session { tags, control, forecasting, outbox, .. } = session;
-    let tag = tags.current();
-    if forecasting.is_counting() && (tag == 0 || !forecasting.can_forecast(shape)) {
-        control.resume_tracing();
+/// Tells the worker whose launch this is.
+///
+/// # Safety
+/// `call` must be CUPTI's data for the driver function `id`.
+unsafe fn note_launch(session: &Session, id: u32, call: &CallbackData) {
+    let Session { tags, forecasting, outbox, tap, .. } = session;
+    let (at, mut wrapped) = (os::now(), None);
+    if cupti::KERNEL_LAUNCHES.contains(&id) {
+        tags::note_kernel();
     }
-    let is_traced = forecasting.is_tracing();
-    outbox.note(Note::Launched(Launch { correlation, tag, at: os::now(), shape, is_traced, is_single }));
+    if tap::IDS.contains(&id) {
+        wrapped = match tap::PASSING.take() {
+            Some(tap::Passing::Noted) => return,
+            Some(tap::Passing::ToNote(shape)) => Some(shape),
+            None => None,
+        };
+        tap.check(wrapped.is_some(), at);
+    }
+    // SAFETY: the caller vouches for the data.
+    let read = || unsafe {
+        let graph = forecast::calls::launched_graph(id, call);
+        graph.map(|graph| forecasting.shape_of_graph(graph)).or_else(|| shapes::of_launch(id, call))
+    };
+    let shape = forecasting.is_allowed().then(|| wrapped.or_else(read)).flatten();
+    let forecast = session.forecast_or_trace(shape);
+    outbox.note(Note::Launched(Launch {
+        correlation: call.correlation,
+        tag: tags.current(),
+        at,
+        shape,
+        forecast,
+        is_traced: forecast.is_none() && forecasting.is_tracing(),
+        is_single: shapes::is_one_kernel(id),
+    }));
 }
 
 /// Always gives a buffer: CUPTI before 12.9 can crash on a null one.

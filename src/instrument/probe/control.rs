@@ -3,7 +3,9 @@
 //!
 //! Locks are taken in this order: forecasting's gate is shut, then `state`, then the buffers or the ledger.
 
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
 
 use crate::buffers::{Buffers, Record};
 use crate::cupti::{Callbacks, Cupti};
@@ -11,8 +13,12 @@ use crate::forecast::Forecasting;
 use crate::ledger::Ledger;
 use crate::os;
 use crate::outbox::Outbox;
+use crate::tap::Tap;
 use crate::tracer::{self, Tracer};
 use crate::wire::{Message, Tracing};
+
+/// Long enough for a launch that was noted as traced to get its record.
+const LAUNCH_TIME: Duration = Duration::from_millis(2);
 
 pub struct Control {
     cupti: OnceLock<Cupti>,
@@ -20,6 +26,9 @@ pub struct Control {
     outbox: &'static Outbox,
     buffers: &'static Buffers,
     forecasting: &'static Forecasting,
+    tap: &'static Tap,
+    /// The tracer's subscription, for callbacks, which may not lock `state`. 0 is none.
+    subscriber: AtomicUsize,
     ledger: &'static Mutex<Ledger>,
     /// The probe's exit handler.
     at_exit: extern "C" fn(),
@@ -39,7 +48,7 @@ pub struct Delivery {
     pub records: Vec<Record>,
     /// When the oldest buffer that CUPTI still holds was requested.
     pub oldest_lent: Option<u64>,
-    /// From CUPTI's clock to ours. It is measured only while launches are traced.
+    /// From CUPTI's clock to ours. It is measured only while there are records.
     pub clock_offset: Option<i64>,
 }
 
@@ -48,6 +57,7 @@ impl Control {
         outbox: &'static Outbox,
         buffers: &'static Buffers,
         forecasting: &'static Forecasting,
+        tap: &'static Tap,
         ledger: &'static Mutex<Ledger>,
         at_exit: extern "C" fn(),
     ) -> Self {
@@ -57,6 +67,8 @@ impl Control {
             outbox,
             buffers,
             forecasting,
+            tap,
+            subscriber: AtomicUsize::new(0),
             ledger,
             at_exit,
         }
@@ -103,38 +115,101 @@ impl Control {
 
     fn announce(&self, state: &mut State) {
         state.usable = state.tracer.is_some();
+        self.note_subscriber(state);
         os::lock(self.ledger).follow_driver(state.tracer.as_ref().is_some_and(Tracer::sees_allocations));
         let tracing = if state.usable { Tracing::On } else { Tracing::Off };
         self.outbox.send(Message::Tracing { at: os::now(), state: tracing });
     }
 
-    /// Switches from tracing launches to counting them, and returns whether it did. Call it between
-    /// rounds, with no kernel in flight.
-    pub fn count_launches(&self) -> bool {
+    fn note_subscriber(&self, state: &State) {
+        let subscriber = state.tracer.as_ref().and_then(Tracer::subscriber);
+        self.subscriber.store(subscriber.unwrap_or(0), SeqCst);
+        // Only callbacks and wrappers can count launches.
+        if subscriber.is_none() {
+            self.forecasting.forbid();
+        }
+    }
+
+    /// Switches from tracing launches to counting them.
+    pub fn count_launches(&self) {
+        let state = os::lock(&self.state);
+        if let Some(tracer) = state.tracer.as_ref().filter(|_| self.forecasting.is_allowed()) {
+            self.forecasting.begin_counting(|| {
+                std::thread::sleep(LAUNCH_TIME);
+                tracer.stop_recording();
+            });
+        }
+    }
+
+    /// Rids the app of what tracing has left in CUPTI, and returns whether it tried. Call it while launches
+    /// are counted, between rounds, and with no kernel in flight.
+    pub fn finalize_cupti(&self) -> bool {
         let Some(_shut) = self.forecasting.gate.shut_if_idle() else { return false };
         let mut state = os::lock(&self.state);
-        let Some(tracer) = state.tracer.take_if(|tracer| {
-            tracer.flush();
-            self.forecasting.is_allowed() && !self.buffers.are_lent()
-        }) else {
-            return false;
-        };
-        let restarted = self.forecasting.begin_counting(|| tracer.restart_unrecorded(self.forecasting));
-        state.tracer = restarted.inspect_err(|reason| self.fall_back(reason)).ok();
-        self.finish_before_cupti();
-        if state.tracer.is_none() {
-            self.forecasting.forbid();
+        let tried = self.forecasting.while_counting(|| {
+            let is_safe = |_: &mut Tracer| self.forecasting.may_finalize() && !self.buffers.are_lent();
+            let Some(tracer) = state.tracer.take_if(is_safe) else { return false };
+            // A new subscription has all its callbacks on.
+            self.hear_kernels();
+            self.subscriber.store(0, SeqCst);
+            let restarted = tracer.restart_unrecorded(self.forecasting);
+            state.tracer = restarted.inspect_err(|reason| self.fall_back(reason)).ok();
+            self.note_subscriber(&state);
+            self.finish_before_cupti();
+            true
+        });
+        if tried == Some(true) && state.tracer.is_none() {
             self.forecasting.end_counting(|| ());
             self.announce(&mut state);
-        } else if !self.forecasting.is_allowed() {
-            self.resume_tracing();
         }
-        true
+        tried == Some(true)
+    }
+
+    /// This is done from the start, so that no launch which goes past the wrappers is ever overlooked.
+    pub fn wrap_launches(&self) {
+        if let Some(cupti) = self.cupti.get().filter(|_| self.forecasting.is_allowed()) {
+            self.tap.install((cupti.callbacks.wrappers)());
+        }
+    }
+
+    /// While launches are counted, switches their callbacks off, if the wrappers are known to see them all.
+    pub fn rely_on_wrappers(&self) {
+        let Some(cupti) = self.cupti.get() else { return };
+        let _state = os::lock(&self.state);
+        let may_be_alone = || self.tap.is_proven() && self.forecasting.is_counting();
+        let subscriber = self.subscriber.load(SeqCst);
+        if subscriber != 0 && may_be_alone() && !self.tap.is_alone.swap(true, SeqCst) {
+            tracer::watch_kernels(cupti, subscriber, false);
+            // A thread of the app may have switched them on meanwhile.
+            if !may_be_alone() {
+                self.tap.is_alone.store(true, SeqCst);
+                self.hear_kernels();
+            }
+        }
+    }
+
+    pub fn is_tapped(&self) -> bool {
+        self.tap.is_alone.load(SeqCst)
+    }
+
+    /// Brings the callbacks back, until the wrappers have again been shown to miss no launch. It takes no lock.
+    pub fn watch_all_launches(&self) {
+        self.tap.doubt();
+        self.hear_kernels();
+    }
+
+    fn hear_kernels(&self) {
+        let subscriber = self.subscriber.load(SeqCst);
+        if let Some(cupti) = self.cupti.get().filter(|_| subscriber != 0 && self.is_tapped()) {
+            tracer::watch_kernels(cupti, subscriber, true);
+            self.tap.is_alone.store(false, SeqCst);
+        }
     }
 
     /// Switches from counting back to tracing. CUPTI's callbacks call this, so it takes no lock.
     pub fn resume_tracing(&self) {
         self.forecasting.end_counting(|| {
+            self.watch_all_launches();
             if let Some(Err(reason)) = self.cupti.get().map(tracer::record) {
                 self.forecasting.forbid();
                 self.fall_back(&reason);
@@ -158,6 +233,8 @@ impl Control {
         }
         if let Some(tracer) = state.tracer.take() {
             self.outbox.send(Message::Tracing { at: os::now(), state: Tracing::Paused });
+            self.subscriber.store(0, SeqCst);
+            self.tap.is_alone.store(false, SeqCst);
             tracer.stop();
             self.buffers.write_off();
             os::lock(self.ledger).follow_driver(false);
@@ -167,7 +244,8 @@ impl Control {
     /// Flushes CUPTI and takes the finished records.
     pub fn collect(&self) -> Delivery {
         let state = os::lock(&self.state);
-        let clock_offset = state.tracer.as_ref().filter(|_| self.forecasting.is_tracing()).map(|tracer| {
+        let has_records = self.forecasting.is_tracing() || self.buffers.are_lent();
+        let clock_offset = state.tracer.as_ref().filter(|_| has_records).map(|tracer| {
             tracer.flush();
             tracer.clock_offset()
         });

@@ -104,6 +104,8 @@ pub struct Callbacks {
     pub on_call: Callback,
     pub buffer_requested: BufferRequested,
     pub buffer_completed: BufferCompleted,
+    /// The addresses of those that take `on_call`'s place for kernels: see `tap`.
+    pub wrappers: fn() -> [usize; 4],
 }
 
 pub struct Cupti {

@@ -134,8 +134,15 @@ mod tests {
     #[test]
     fn a_single_kernels_launch_is_forgotten_at_once() {
         let mut launches = Launches::default();
-        let launch =
-            Launch { correlation: 5, tag: 7, at: 100, shape: None, is_traced: true, is_single: true };
+        let launch = Launch {
+            correlation: 5,
+            tag: 7,
+            at: 100,
+            shape: None,
+            forecast: None,
+            is_traced: true,
+            is_single: true,
+        };
         launches.note(Note::Launched(launch));
         assert_eq!(join(&mut launches, vec![ran(5, 200)], 300).0, [7]);
         assert!(launches.young.is_empty());

@@ -3,8 +3,8 @@
 //! It is a guest. On the app's threads it only writes to bounded queues and tables, no panic leaves it,
 //! and whatever fails makes it do less, never the app. Only `guard`, which must be asked for, makes the app wait.
 //!
-//! Imports point one way, as `tests/test_layers.py` checks. This file and `callbacks` hold the functions
-//! that C calls, and `session` builds the parts. No part below them knows of the session.
+//! Imports point one way, as `tests/test_layers.py` checks. This file, `callbacks` and `wrappers` hold the
+//! functions that C calls, and `session` builds the parts. No part below them knows of the session.
 
 mod allocations;
 mod buffers;
@@ -23,16 +23,19 @@ mod ledger;
 mod notes;
 mod os;
 mod outbox;
+mod pointers;
 mod session;
 mod shapes;
 mod shortages;
 mod tags;
+mod tap;
 mod timers;
 mod torch;
 mod tracer;
 #[path = "../wire.rs"]
 mod wire;
 mod worker;
+mod wrappers;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 

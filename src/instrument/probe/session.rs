@@ -14,11 +14,12 @@ use crate::control::Control;
 use crate::forecast::Forecasting;
 use crate::guard::Guard;
 use crate::ledger::Ledger;
-use crate::notes::Note;
+use crate::notes::{Forecast, Launch, Note};
 use crate::os::{self, contained};
 use crate::outbox::Outbox;
-use crate::shapes;
-use crate::tags::{Tags, owner_of};
+use crate::shapes::{self, Shape};
+use crate::tags::{self, Tags, owner_of};
+use crate::tap::Tap;
 use crate::timers::Timers;
 use crate::torch::TorchMemory;
 use crate::wire::{self, Message};
@@ -33,6 +34,7 @@ pub struct Session {
     pub outbox: &'static Outbox,
     pub buffers: &'static Buffers,
     pub forecasting: &'static Forecasting,
+    pub tap: &'static Tap,
     pub ledger: &'static Mutex<Ledger>,
     pub timers: &'static Timers,
     pub control: &'static Control,
@@ -50,9 +52,9 @@ impl Session {
     fn new(outbox: Outbox) -> Self {
         let inherited = std::env::var("_GPUSPAN_TAG").ok().and_then(|tag| tag.parse().ok()).unwrap_or(0);
         let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
-        let (tags, outbox, forecasting) =
-            (Tags { inherited }, leak(outbox), leak(Forecasting::new(is_set("_GPUSPAN_SAMPLE"))));
-        let (buffers, ledger) = (leak(Buffers::default()), leak(Mutex::default()));
+        let budget = std::env::var("_GPUSPAN_BUDGET").ok().and_then(|share| share.parse().ok());
+        let (tags, outbox, forecasting) = (Tags { inherited }, leak(outbox), leak(Forecasting::new(budget)));
+        let (buffers, ledger, tap) = (leak(Buffers::default()), leak(Mutex::default()), leak(Tap::default()));
         let guard =
             is_set("_GPUSPAN_GUARD").then(|| leak(Guard::new(outbox, ledger, tags, &forecasting.gate)));
         Self {
@@ -61,9 +63,10 @@ impl Session {
             outbox,
             buffers,
             forecasting,
+            tap,
             ledger,
             timers: leak(Timers::default()),
-            control: leak(Control::new(outbox, buffers, forecasting, ledger, at_exit)),
+            control: leak(Control::new(outbox, buffers, forecasting, tap, ledger, at_exit)),
             driver_memory: DriverMemory { ledger, outbox, tags, guard },
             torch_memory: TorchMemory { ledger, outbox, tags },
         }
@@ -119,6 +122,26 @@ impl Session {
             }
         }
         self.outbox.note(Note::Bound { thread: os::thread_ids(), tag, at: os::now() });
+    }
+
+    /// While launches are counted, the forecast for one. If it has none, tracing resumes in time for it.
+    pub fn forecast_or_trace(&self, shape: Option<Shape>) -> Option<Forecast> {
+        if self.forecasting.is_tracing() {
+            return None;
+        }
+        let forecast = shape.and_then(|shape| self.forecasting.forecast(shape));
+        if forecast.is_none() {
+            self.control.resume_tracing();
+        }
+        forecast
+    }
+
+    /// For a kernel that only a wrapper saw.
+    pub fn note_unseen_launch(&self, shape: Shape, forecast: Option<Forecast>) {
+        tags::note_kernel();
+        let (tag, at, shape) = (self.tags.current(), os::now(), Some(shape));
+        let launch = Launch { correlation: 0, tag, at, shape, forecast, is_traced: false, is_single: true };
+        self.outbox.note(Note::Launched(launch));
     }
 
     /// Sends the hook's message that the work of `owner` has ended.

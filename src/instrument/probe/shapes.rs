@@ -5,7 +5,7 @@
 //! it has just allocated say how large the input is.
 
 use std::cell::Cell;
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 
 use rustc_hash::FxBuildHasher;
 
@@ -21,20 +21,34 @@ const COPY: [u32; 16] = [276, 277, 278, 279, 280, 281, 305, 306, 397, 398, 399, 
 pub struct Shape {
     /// This function and the three before it.
     pub site: u64,
+    /// The same, with all launches by `cuLaunchKernelEx` alike. cuBLAS and cuDNN use that for kernels
+    /// which they choose from hundreds by the input's size, so a new size has new sites in known places.
+    pub place: u64,
+    pub function: u64,
     /// For a kernel, the threads and newly allocated bytes of those four. For a copy, its bytes.
     pub size: u64,
+    pub is_graph: bool,
 }
 
 #[repr(C)]
-struct Dimensions {
-    grid: [u32; 3],
-    block: [u32; 3],
-    shared_bytes: u32,
+#[derive(Clone, Copy)]
+pub struct Dimensions {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
 }
 
+#[derive(Clone, Copy)]
+struct Step {
+    function: u64,
+    /// The same for all chosen kernels.
+    fixed_function: u64,
+    size: u64,
+}
+
+const NO_TRAIL: [Step; 3] = [Step { function: 0, fixed_function: 0, size: 0 }; 3];
+
 thread_local! {
-    /// The last three launches, each by itself.
-    static TRAIL: Cell<[Shape; 3]> = const { Cell::new([Shape { site: 0, size: 0 }; 3]) };
+    static TRAIL: Cell<[Step; 3]> = const { Cell::new(NO_TRAIL) };
     static ALLOCATED: Cell<u64> = const { Cell::new(0) };
 }
 
@@ -44,7 +58,7 @@ pub fn note_allocation(bytes: u64) {
 
 /// A job's shapes must not depend on what its thread did before.
 pub fn forget_trail() {
-    TRAIL.take();
+    TRAIL.set(NO_TRAIL);
     ALLOCATED.take();
 }
 
@@ -58,19 +72,35 @@ pub fn is_one_kernel(id: u32) -> bool {
 /// `call` must be CUPTI's data for the driver function `id`.
 pub unsafe fn of_launch(id: u32, call: &CallbackData) -> Option<Shape> {
     // SAFETY: each argument that is read is one that its function has.
-    let (function, Dimensions { grid, block, shared_bytes }) = unsafe {
+    unsafe {
+        let (context, argument) = (call.context.addr(), |place| call.arguments.add(place));
         if let Some(bytes) = copied_bytes(id, call) {
-            return Some(Shape { size: bytes, ..follow((call.context.addr(), id), bytes) });
+            let function = hash((context, id));
+            Some(Shape { size: bytes, ..follow(Step { function, fixed_function: function, size: bytes }) })
         } else if LAUNCH.contains(&id) {
-            (call.arguments.read(), call.arguments.add(1).cast::<Dimensions>().read())
-        } else if LAUNCH_WITH_CONFIG.contains(&id) && !call.arguments.read().is_null() {
-            (call.arguments.add(1).read(), call.arguments.read().cast::<Dimensions>().read())
+            Some(of_kernel(context, argument(0).read().addr(), argument(1).cast::<Dimensions>().read()))
         } else {
-            return None;
+            LAUNCH_WITH_CONFIG.contains(&id).then(|| of_chosen_kernel(context, argument(1).read().addr()))
         }
-    };
+    }
+}
+
+/// One handle of a function serves all devices, which the context tells apart.
+pub fn of_kernel(context: usize, function: usize, Dimensions { grid, block }: Dimensions) -> Shape {
     let threads = grid.iter().chain(&block).fold(1_u64, |all, side| all.saturating_mul((*side).into()));
-    Some(follow((call.context.addr(), function.addr(), block, shared_bytes), threads))
+    let function = hash((context, function));
+    follow(Step { function, fixed_function: function, size: threads })
+}
+
+/// Its grid says more of the choice than of the input.
+pub fn of_chosen_kernel(context: usize, function: usize) -> Shape {
+    follow(Step { function: hash((context, function)), fixed_function: context as u64, size: 0 })
+}
+
+/// A graph does the same wherever it is launched.
+pub fn of_graph(serial: u64) -> Shape {
+    let key = hash(("graph", serial));
+    Shape { site: key, place: key, function: key, size: 1, is_graph: true }
 }
 
 /// # Safety
@@ -80,15 +110,22 @@ pub unsafe fn copied_bytes(id: u32, call: &CallbackData) -> Option<u64> {
     COPY.contains(&id).then(|| unsafe { call.arguments.add(2).read() }.addr() as u64)
 }
 
+fn hash(value: impl Hash) -> u64 {
+    FxBuildHasher.hash_one(value)
+}
+
 /// Adds a launch to this thread's trail, and returns the shape of the whole.
-fn follow(function: impl std::hash::Hash, size: u64) -> Shape {
-    let step = Shape { site: FxBuildHasher.hash_one(function), size: size.saturating_add(ALLOCATED.take()) };
+fn follow(step: Step) -> Shape {
+    let step = Step { size: step.size.saturating_add(ALLOCATED.take()), ..step };
     let [first, second, third] = TRAIL.get();
     TRAIL.set([second, third, step]);
     let steps = [first, second, third, step];
     Shape {
-        site: FxBuildHasher.hash_one(steps.map(|step| step.site)),
+        site: hash(steps.map(|step| step.function)),
+        place: hash(steps.map(|step| step.fixed_function)),
+        function: step.function,
         size: steps.iter().fold(0, |sum, step| sum.saturating_add(step.size)),
+        is_graph: false,
     }
 }
 
@@ -98,7 +135,6 @@ mod tests {
 
     use cudarc::cupti::sys::CUpti_driver_api_trace_cbid::*;
     use cudarc::cupti::sys::*;
-    use cudarc::driver::sys::CUlaunchConfig;
 
     use super::*;
 
@@ -129,25 +165,37 @@ mod tests {
             CUPTI_DRIVER_TRACE_CBID_cuMemcpyDtoDAsync_v2_ptsz,
         ];
         assert_eq!([&LAUNCH[..], &LAUNCH_WITH_CONFIG, &COPY].concat(), theirs.map(|id| id as u32));
-        let shared = offset_of!(Dimensions, shared_bytes);
-        assert_eq!(offset_of!(cuLaunchKernel_params, sharedMemBytes), 8 + shared);
-        assert_eq!(offset_of!(cuLaunchCooperativeKernel_params, sharedMemBytes), 8 + shared);
-        assert_eq!(offset_of!(CUlaunchConfig, sharedMemBytes), shared);
+        let block = 8 + offset_of!(Dimensions, block);
+        assert_eq!(offset_of!(cuLaunchKernel_params, blockDimX), block);
+        assert_eq!(offset_of!(cuLaunchCooperativeKernel_params, blockDimX), block);
         assert_eq!(offset_of!(cuLaunchKernelEx_params, f), 8);
         assert_eq!(offset_of!(cuMemcpyAsync_params, ByteCount), 16);
         assert_eq!(offset_of!(cuMemcpyDtoHAsync_v2_params, ByteCount), 16);
     }
 
+    const WARP: Dimensions = Dimensions { grid: [1; 3], block: [32, 1, 1] };
+
     #[test]
     fn one_kernel_differs_by_what_came_before_it() {
-        let after = |before: &str, bytes| {
+        let after = |before, bytes| {
             forget_trail();
-            follow(before, 32);
+            of_kernel(1, before, WARP);
             note_allocation(bytes);
-            follow("product", 128)
+            of_kernel(1, 9, WARP)
         };
-        assert_eq!(after("norm", 1000), after("norm", 1000));
-        assert_eq!(after("norm", 5000), Shape { size: 5160, ..after("norm", 1000) });
-        assert_ne!(after("norm", 1000).site, after("gelu", 1000).site);
+        assert_eq!(after(7, 5000), Shape { size: 5064, ..after(7, 1000) });
+        assert_ne!(after(7, 1000).site, after(8, 1000).site);
+        assert_ne!(after(7, 1000).place, after(8, 1000).place);
+    }
+
+    #[test]
+    fn chosen_kernels_share_a_place_on_one_device() {
+        let shape = |context, function| {
+            forget_trail();
+            of_chosen_kernel(context, function)
+        };
+        assert_ne!(shape(1, 7).site, shape(1, 8).site);
+        assert_eq!(shape(1, 7).place, shape(1, 8).place);
+        assert_ne!(shape(1, 7).place, shape(2, 7).place);
     }
 }

@@ -7,7 +7,7 @@ use cudarc::driver::result::ctx;
 
 use crate::cupti::{self, Cupti, GET_CONTEXT, SUCCESS};
 use crate::forecast::{self, Forecasting};
-use crate::{allocations, os};
+use crate::{allocations, os, tap};
 
 const KINDS: [u32; 3] = [cupti::KIND_CONCURRENT_KERNEL, cupti::KIND_MEMCPY, cupti::KIND_PEER_MEMCPY];
 const MAX_FUNCTION_ID: u32 = 1024;
@@ -52,16 +52,15 @@ impl Tracer {
         }
     }
 
-    /// Finalizes CUPTI and subscribes again, with no records. If CUPTI is not finalized, forecasting is
-    /// forbidden. NVIDIA asks that it be done on the way out of a CUDA call, so this makes one.
+    /// Finalizes CUPTI, whose records must be off, and subscribes again. If CUPTI is not finalized, that is
+    /// not tried again. NVIDIA asks that it be done on the way out of a CUDA call, so this makes one.
     pub fn restart_unrecorded(self, forecasting: &Forecasting) -> Result<Self, String> {
-        self.stop_recording();
         FINALIZES.set(true);
         self.watch_own_call(true);
         os::contained(|| ctx::get_current().ok());
         if FINALIZES.take() {
             self.watch_own_call(false);
-            forecasting.forbid();
+            forecasting.forbid_finalizing();
             return Ok(self);
         }
         Self::subscribe(self.cupti, false).inspect(|tracer| tracer.watch_launches(true))
@@ -80,7 +79,8 @@ impl Tracer {
         // SAFETY: all arguments are plain numbers or our subscription.
         unsafe {
             if let Some(subscriber) = self.subscriber {
-                for id in cupti::driver_launch_ids().chain(allocations::ids()).chain(forecast::calls::ids()) {
+                let others = allocations::ids().chain(forecast::calls::ids()).chain(tap::LOOK_UPS);
+                for id in cupti::driver_launch_ids().chain(others) {
                     (cupti.enable_callback)(on.into(), subscriber, cupti::DOMAIN_DRIVER, id);
                 }
                 return;
@@ -95,6 +95,10 @@ impl Tracer {
                 runtime(id, cupti::runtime_launch_ids().any(|launch| launch == id).into());
             }
         }
+    }
+
+    pub fn subscriber(&self) -> Option<usize> {
+        self.subscriber
     }
 
     /// API records carry no sizes.
@@ -120,19 +124,27 @@ impl Tracer {
         readings.min().map_or(0, |(_, offset)| offset)
     }
 
-    fn stop_recording(&self) {
-        // SAFETY: all arguments are plain numbers.
-        unsafe {
-            KINDS.iter().for_each(|kind| _ = (self.cupti.disable)(*kind));
-            (self.cupti.flush)(1);
-        }
+    /// Records that were begun are still delivered.
+    pub fn stop_recording(&self) {
+        // SAFETY: the argument is a plain number.
+        KINDS.iter().for_each(|kind| _ = unsafe { (self.cupti.disable)(*kind) });
     }
 
     pub fn stop(self) {
         self.watch_launches(false);
         self.stop_recording();
+        // SAFETY: no arguments but a flag.
+        unsafe { (self.cupti.flush)(1) };
         // SAFETY: the subscription is ours.
         self.subscriber.map(|subscriber| unsafe { (self.cupti.unsubscribe)(subscriber) });
+    }
+}
+
+/// Switches the callbacks for the launches that `tap` can see.
+pub fn watch_kernels(cupti: &Cupti, subscriber: usize, on: bool) {
+    for id in tap::IDS {
+        // SAFETY: all arguments are plain numbers or our subscription.
+        unsafe { (cupti.enable_callback)(on.into(), subscriber, cupti::DOMAIN_DRIVER, id) };
     }
 }
 
@@ -158,7 +170,7 @@ pub fn record(cupti: &Cupti) -> Result<(), String> {
 /// # Safety
 /// It must be called from CUPTI's callback for `cuCtxGetCurrent`, which may not read its data afterwards.
 pub unsafe fn finalize_if_due(cupti: &Cupti, forecasting: &Forecasting, is_exit: bool) {
-    if is_exit && FINALIZES.get() && forecasting.is_allowed() {
+    if is_exit && FINALIZES.get() && forecasting.may_finalize() {
         // SAFETY: this is the way out of a CUDA call, as NVIDIA asks.
         FINALIZES.set(unsafe { (cupti.finalize)() } != SUCCESS);
     }

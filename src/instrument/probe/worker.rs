@@ -13,11 +13,11 @@ use crate::buffers::{Buffers, Ran, Record};
 use crate::connection::Connection;
 use crate::control::{Control, Delivery};
 use crate::driver;
-use crate::forecast::{Forecaster, Forecasting, What};
+use crate::forecast::{Forecaster, Forecasting};
 use crate::guard::Guard;
 use crate::launches::Launches;
 use crate::ledger::Ledger;
-use crate::notes::Note;
+use crate::notes::{Note, What};
 use crate::os::{self, contained};
 use crate::outbox::{Command, Inbox, Outbox};
 use crate::tags::Tags;
@@ -31,6 +31,7 @@ const OPERATIONS_PER_MESSAGE: usize = 4096;
 const CLOCK_NOISE_NS: u64 = 20_000;
 /// A launch that was counted this long before CUPTI asked for a buffer may be in it.
 const RESUMING_NS: u64 = 10_000_000;
+const COST_INTERVAL_NS: u64 = 1_000_000_000;
 
 /// The parts of the probe that the worker shares with the app's threads.
 pub struct Shared {
@@ -53,6 +54,9 @@ pub struct Worker {
     clock_offset: i64,
     /// UUID and size, by ordinal.
     devices: BTreeMap<u32, (String, Option<u64>)>,
+    cost_reported_at: u64,
+    /// What the sidecar has been told.
+    last_cost: Option<Message>,
     finishing: Option<SyncSender<()>>,
 }
 
@@ -60,13 +64,25 @@ impl Worker {
     pub fn new(shared: Shared, inbox: Inbox, connection: Connection) -> Self {
         let (launches, devices) = Default::default();
         let forecaster = Forecaster::new(shared.forecasting);
-        Self { shared, inbox, connection, launches, forecaster, clock_offset: 0, devices, finishing: None }
+        Self {
+            shared,
+            inbox,
+            connection,
+            launches,
+            forecaster,
+            clock_offset: 0,
+            devices,
+            cost_reported_at: 0,
+            last_cost: None,
+            finishing: None,
+        }
     }
 
     pub fn run(mut self) {
         while self.finishing.is_none() {
             if let Some(stream) = self.connection.connect_if_due() {
                 os::lock(self.shared.ledger).mark_all_changed();
+                (self.cost_reported_at, self.last_cost) = (0, None);
                 self.shared.guard.inspect(|guard| guard.listen(stream));
             }
             // The hook's messages go out at once, so that a crash loses none.
@@ -143,15 +159,36 @@ impl Worker {
     }
 
     fn choose_method(&mut self, is_all_reported: bool) {
-        let is_counting = self.shared.forecasting.is_counting();
-        if !self.forecaster.wants_counting(is_counting, os::now()) {
-            self.shared.control.resume_tracing();
-        } else if is_all_reported
-            && self.finishing.is_none()
-            && self.shared.forecasting.is_tracing()
-            && self.shared.control.count_launches()
-        {
-            self.forecaster.began_counting();
+        let Shared { control, forecasting, .. } = self.shared;
+        if self.finishing.is_some() {
+            return;
+        }
+        if !self.forecaster.wants_counting(os::now()) {
+            control.resume_tracing();
+        } else if forecasting.is_tracing() {
+            self.report_cost();
+            control.count_launches();
+            self.forecaster.began_counting(os::now());
+        } else if is_all_reported && self.forecaster.wants_finalizing() && control.finalize_cupti() {
+            self.forecaster.finalized();
+        }
+        control.wrap_launches();
+        if self.forecaster.wants_tap() {
+            control.rely_on_wrappers();
+        }
+        if self.cost_reported_at + COST_INTERVAL_NS < os::now() {
+            self.report_cost();
+        }
+    }
+
+    fn report_cost(&mut self) {
+        self.cost_reported_at = os::now();
+        let Some(overhead) = self.forecaster.overhead(self.shared.control.is_tapped()) else { return };
+        let is_counted = self.forecaster.wants_counting(os::now());
+        let error = self.forecaster.error_bound().filter(|_| is_counted);
+        let cost = Message::Cost { overhead, error };
+        if self.last_cost.as_ref() != Some(&cost) && self.connection.send(&cost) {
+            self.last_cost = Some(cost);
         }
     }
 
@@ -226,9 +263,7 @@ impl Worker {
         let watermark = self.launches.join(finished, delivered, |ran, shape, operation| {
             let what = What { device: ran.device, name: (!ran.is_copy).then_some(ran.detail as u32) };
             operations.push((what, operation));
-            if self.shared.forecasting.is_allowed() {
-                self.forecaster.ran(shape, what, operation);
-            }
+            self.forecaster.ran(shape, what, operation);
         });
         self.send_operations(operations, |device, kernels, copies| Message::Activity {
             device,

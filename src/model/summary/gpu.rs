@@ -69,6 +69,8 @@ summary! {
         is_inflated: bool = INFLATED,
         was_probe_paused: bool = PROBE_PAUSED,
         time: Option<GpuTime>,
+        /// What 95% of such forecasts are within.
+        error_ms: Option<f64> = GPU_ERROR_MS,
         cost: Option<f64> = COST,
         /// The part of the time that is a share of kernels with no tag.
         shared_ms: Option<f64> = GPU_SHARED_MS,

@@ -95,13 +95,14 @@ def chat():
 def compiled():
     """The same with a static cache, for which transformers compiles each step into a CUDA graph."""
     model = qwen.__wrapped__()
+    # A new cache for each request would have new addresses, and so need a new graph.
+    cache = transformers.StaticCache(model.config, max_cache_len=600 + ANSWER_TOKENS)
 
-    def serve(prompt):
-        return answer(model, prompt, cache_implementation="static")
+    def serve(seed):
+        cache.reset()
+        return answer(model, tokens(seed, 10, 600), past_key_values=cache)
 
-    # The longest prompt first, so that the cache never has to grow.
-    serve(tokens(0, 600, 600))
-    return lambda seed: serve(tokens(seed, 10, 600))
+    return serve
 
 
 def graph():

@@ -2,15 +2,17 @@
 
 use rustc_hash::FxHashMap;
 
-use super::table::{Forecasts, What};
+use super::table::Forecasts;
+use crate::notes::What;
 use crate::shapes::Shape;
+use crate::wire::Operation;
 
-/// Figures are promised within 5%.
-const TOLERANCE: f64 = 0.02;
-/// In a work that missed, the sites that are this far off are to blame.
-const SITE_TOLERANCE: f64 = 0.05;
+/// A work whose forecast is this near bears out all its places.
+const TOLERANCE: f64 = 0.03;
+/// In a work that missed, the places that are this far off are to blame.
+const PLACE_TOLERANCE: f64 = 0.1;
 const MAX_OPEN_WORKS: usize = 4096;
-/// Of all open works: about 12 MiB. A work that finds no room does not pass.
+/// Of all open works: about 12 MiB. A work that finds no room has no forecast.
 const MAX_SHAPES: usize = 131_072;
 
 /// A work that has ended.
@@ -19,16 +21,18 @@ pub struct Finding {
     pub began: u64,
     pub ended: u64,
     pub launches: u64,
-    /// The time of its kernels and copies, traced or forecast.
+    /// Its kernels and copies, traced or forecast, and their time. A graph has many for one launch.
+    pub operations: u64,
     pub busy: u64,
-    /// Whether all that was traced of it had a trusted forecast, and the sum was right.
-    pub passed: bool,
+    /// The forecast's error, as a share of the truth. `None` unless all was traced, and had a trusted one.
+    pub error: Option<f64>,
 }
 
 struct Seen {
     what: What,
     count: f64,
     nanos: f64,
+    last_launched: u64,
 }
 
 #[derive(Default)]
@@ -36,16 +40,20 @@ struct Tally {
     began: u64,
     ended: Option<u64>,
     launches: u64,
+    operations: u64,
     busy: u64,
     seen: FxHashMap<Shape, Seen>,
+    is_unreadable: bool,
+    is_counted: bool,
     /// The start of its last kernel and the end of all, by device.
     latest: FxHashMap<u32, (u64, u64)>,
-    is_unreadable: bool,
 }
 
 #[derive(Default)]
 pub struct Audit {
     works: FxHashMap<u64, Tally>,
+    /// What no open work launched, such as an engine's copies between its steps. A work that ends takes it.
+    stray: Tally,
     shapes: usize,
 }
 
@@ -61,18 +69,25 @@ impl Audit {
         self.works.entry(owner).and_modify(|work| work.ended = Some(at));
     }
 
-    /// Returns false if no open work has this tag.
+    /// Returns false if no work at all is open.
     pub fn launched(&mut self, owner: u64) -> bool {
-        self.works.get_mut(&owner).map(|work| work.launches += 1).is_some()
+        let work = self.works.get_mut(&owner);
+        let is_tagged = work.is_some();
+        work.unwrap_or(&mut self.stray).launches += 1;
+        is_tagged || self.works.values().any(|work| work.ended.is_none())
     }
 
     pub fn was_forecast(&mut self, owner: u64, nanos: u64) {
-        self.works.entry(owner).and_modify(|work| work.busy += nanos);
+        let work = self.works.get_mut(&owner).unwrap_or(&mut self.stray);
+        work.operations += 1;
+        work.busy += nanos;
+        work.is_counted = true;
     }
 
-    /// Records are to come in the order in which they started.
-    pub fn ran(&mut self, owner: u64, shape: Option<Shape>, what: What, start: u64, end: u64) {
-        let Some(work) = self.works.get_mut(&owner) else { return };
+    /// Records are to come in the order in which they started. Returns the time that this one adds.
+    pub fn ran(&mut self, owner: u64, shape: Option<Shape>, what: What, operation: Operation) -> u64 {
+        let Operation { launched, start, end, .. } = operation;
+        let work = self.works.get_mut(&owner).unwrap_or(&mut self.stray);
         // A job's time is the union of its kernels on each device, so each counts for what it adds.
         let mut nanos = end - start;
         if what.name.is_some() {
@@ -81,17 +96,25 @@ impl Audit {
             nanos = end.saturating_sub(start.max(*last_end));
             (*last_start, *last_end) = (start, end.max(*last_end));
         }
+        work.operations += 1;
         work.busy += nanos;
         let Some(shape) = shape.filter(|_| self.shapes < MAX_SHAPES) else {
             work.is_unreadable = true;
-            return;
+            return nanos;
         };
+        // A graph's forecast is for its kernels.
+        if shape.is_graph && what.name.is_none() {
+            return nanos;
+        }
         let seen = work.seen.entry(shape).or_insert_with(|| {
             self.shapes += 1;
-            Seen { what, count: 0.0, nanos: 0.0 }
+            Seen { what, count: 0.0, nanos: 0.0, last_launched: 0 }
         });
-        seen.count += 1.0;
+        if std::mem::replace(&mut seen.last_launched, launched) != launched {
+            seen.count += 1.0;
+        }
         seen.nanos += nanos as f64;
+        nanos
     }
 
     /// The works that ended before `watermark`, in that order.
@@ -99,45 +122,78 @@ impl Audit {
         let is_over = |_: &u64, work: &mut Tally| work.ended.is_some_and(|ended| ended <= watermark);
         let mut over: Vec<_> = self.works.extract_if(is_over).map(|(_, work)| work).collect();
         over.sort_unstable_by_key(|work| work.ended);
+        if let Some(busiest) = over.iter_mut().max_by_key(|work| work.launches).filter(|it| it.launches > 0) {
+            self.shapes -= busiest.absorb(std::mem::take(&mut self.stray));
+        }
         let findings = over.iter().map(|work| {
             self.shapes -= work.seen.len();
             Finding {
                 began: work.began,
                 ended: work.ended.unwrap_or(watermark),
                 launches: work.launches,
+                operations: work.operations,
                 busy: work.busy,
-                passed: !work.is_unreadable && work.check_and_teach(forecasts),
+                error: (!work.is_unreadable).then(|| work.check_and_teach(forecasts)).flatten(),
             }
         });
         findings.collect()
     }
 }
 
+/// One work's launches in one place.
+#[derive(Default)]
+struct Account {
+    shapes: Vec<Shape>,
+    /// Of the shapes that had been measured before, where a miss shows that the length varies.
+    error: f64,
+    truth: f64,
+}
+
 impl Tally {
-    fn check_and_teach(&self, forecasts: &mut Forecasts) -> bool {
-        // Error and truth. Copies take as long as the host's memory lets them, and are not judged.
-        let mut by_site = FxHashMap::<u64, (f64, f64)>::default();
-        let (mut is_covered, mut total) = (true, 0.0);
+    /// Returns how many shapes both had.
+    fn absorb(&mut self, other: Self) -> usize {
+        let apart = self.seen.len() + other.seen.len();
+        for (shape, more) in other.seen {
+            let seen = self.seen.entry(shape).or_insert(Seen { count: 0.0, nanos: 0.0, ..more });
+            seen.count += more.count;
+            seen.nanos += more.nanos;
+        }
+        self.launches += other.launches;
+        self.operations += other.operations;
+        self.busy += other.busy;
+        self.is_unreadable |= other.is_unreadable;
+        self.is_counted |= other.is_counted;
+        apart - self.seen.len()
+    }
+
+    fn check_and_teach(&self, forecasts: &mut Forecasts) -> Option<f64> {
+        let mut by_place = FxHashMap::<u64, Account>::default();
+        let (mut is_covered, mut error, mut total) = (true, 0.0, 0.0);
         for (shape, seen) in &self.seen {
             let forecast = forecasts.get(*shape);
             is_covered &= forecast.is_some_and(|forecast| forecast.is_trusted);
+            // Copies take as long as the host's memory lets them, and are not judged.
             total += seen.what.name.map_or(0.0, |_| seen.nanos);
             let Some(forecast) = forecast else { continue };
-            let (error, truth) = by_site.entry(shape.site).or_default();
-            *error += seen.what.name.map_or(0.0, |_| forecast.nanos * seen.count - seen.nanos);
-            *truth += seen.nanos;
+            let miss = seen.what.name.map_or(0.0, |_| forecast.nanos * seen.count - seen.nanos);
+            error += miss;
+            let account = by_place.entry(shape.place).or_default();
+            account.shapes.push(*shape);
+            if forecasts.has_measured(*shape) {
+                account.error += miss;
+                account.truth += seen.nanos;
+            }
         }
-        let is_right = by_site.values().map(|(error, _)| error).sum::<f64>().abs() <= TOLERANCE * total;
-        for (site, (error, truth)) in by_site {
-            if is_right {
-                forecasts.confirm(site);
-            } else if error.abs() > (SITE_TOLERANCE * truth).max(TOLERANCE * total) {
-                forecasts.refute(site);
+        for (place, account) in by_place {
+            if error.abs() <= TOLERANCE * total {
+                forecasts.confirm(place, &account.shapes);
+            } else if account.error.abs() > (PLACE_TOLERANCE * account.truth).max(TOLERANCE * total) {
+                forecasts.refute(place, &account.shapes);
             }
         }
         self.seen
             .iter()
             .for_each(|(shape, seen)| forecasts.learn(*shape, seen.what, seen.nanos / seen.count));
-        is_covered && is_right
+        (is_covered && !self.is_counted && total > 0.0).then(|| error / total)
     }
 }

@@ -1,4 +1,4 @@
-//! The driver's calls that forecasting must hear of: graphs, which end it, and waits, which check it.
+//! The driver's calls that forecasting must hear of: those on graphs, and waits, which check it.
 
 use super::state::Forecasting;
 use super::waits;
@@ -6,17 +6,28 @@ use crate::cupti::CallbackData;
 use crate::notes::Note;
 use crate::outbox::Outbox;
 use crate::shapes;
+use crate::tags::Tags;
 
-/// The calls that make a graph, by capture or by hand. CUPTI 13.0 crashes if it is finalized under one.
-const GRAPH: [u32; 12] = [495, 496, 501, 513, 539, 540, 578, 643, 656, 657, 720, 721];
-/// These show a graph that was made while CUPTI started again.
+const BEGIN_CAPTURE: [u32; 6] = [495, 496, 539, 540, 720, 721];
+const END_CAPTURE: [u32; 2] = [497, 498];
+const MAKE_GRAPH: [u32; 6] = [501, 513, 578, 643, 656, 657];
+/// These destroy or update the graph that is their first argument.
+const REPLACE_GRAPH: [u32; 3] = [516, 561, 696];
 const LAUNCH_GRAPH: [u32; 3] = [514, 515, 819];
 /// The waits for a context or a stream.
 const WAIT_FOR_ALL: [u32; 4] = [17, 126, 440, 800];
 const WAIT_FOR_EVENT: u32 = 121;
 
 pub fn ids() -> impl Iterator<Item = u32> {
-    GRAPH.into_iter().chain(WAIT_FOR_ALL).chain([WAIT_FOR_EVENT])
+    let graphs = BEGIN_CAPTURE.into_iter().chain(END_CAPTURE).chain(MAKE_GRAPH).chain(REPLACE_GRAPH);
+    graphs.chain(WAIT_FOR_ALL).chain([WAIT_FOR_EVENT])
+}
+
+/// # Safety
+/// `call` must be CUPTI's data for the driver function `id`.
+pub unsafe fn launched_graph(id: u32, call: &CallbackData) -> Option<usize> {
+    // SAFETY: the first argument of these two is the graph.
+    LAUNCH_GRAPH[..2].contains(&id).then(|| unsafe { call.arguments.read() }.addr())
 }
 
 /// Returns false for a call that launches something.
@@ -26,23 +37,42 @@ pub fn ids() -> impl Iterator<Item = u32> {
 pub unsafe fn on_call(
     forecasting: &Forecasting,
     outbox: &Outbox,
+    tags: Tags,
     id: u32,
     call: &CallbackData,
     resume_tracing: impl FnOnce(),
 ) -> bool {
-    if GRAPH.contains(&id) || LAUNCH_GRAPH.contains(&id) {
-        forecasting.forbid();
+    let is_entry = call.site == 0;
+    if LAUNCH_GRAPH.contains(&id) {
+        // CUPTI 13.0 crashes if it is finalized under a graph.
+        forecasting.forbid_finalizing();
+        return false;
+    } else if BEGIN_CAPTURE.contains(&id) || MAKE_GRAPH.contains(&id) {
+        forecasting.forbid_finalizing();
         resume_tracing();
-        return GRAPH.contains(&id);
+        match BEGIN_CAPTURE.contains(&id) {
+            true if is_entry => forecasting.capture_began(),
+            // SAFETY: on exit, CUPTI points to the call's status.
+            true if unsafe { call.status.read() } != 0 => forecasting.capture_ended(),
+            _ => {}
+        }
+        return true;
+    } else if END_CAPTURE.contains(&id) {
+        (!is_entry).then(|| forecasting.capture_ended());
+        return true;
+    } else if REPLACE_GRAPH.contains(&id) {
+        // SAFETY: these have a first argument.
+        forecasting.forget_graph(unsafe { call.arguments.read() }.addr());
+        return true;
     }
     let is_for_all = WAIT_FOR_ALL.contains(&id);
     let is_sync = is_for_all || id == WAIT_FOR_EVENT;
     // SAFETY: the caller vouches for the data.
     if let Some(bytes) = unsafe { shapes::copied_bytes(id, call) }.or(is_sync.then_some(0)) {
         let is_counting = forecasting.is_counting();
-        if call.site == 0 {
+        if is_entry {
             waits::begin(is_counting);
-        } else if let Some(wait) = waits::end(bytes, is_for_all).filter(|_| is_counting) {
+        } else if let Some(wait) = waits::end(tags.owner(), bytes, is_for_all).filter(|_| is_counting) {
             outbox.note(Note::Waited(wait));
         }
     }
@@ -59,14 +89,19 @@ mod tests {
         let theirs = [
             CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture,
             CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_ptsz,
-            CUPTI_DRIVER_TRACE_CBID_cuGraphCreate,
-            CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiate,
             CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_v2,
             CUPTI_DRIVER_TRACE_CBID_cuStreamBeginCapture_v2_ptsz,
+            CUPTI_DRIVER_TRACE_CBID_cuStreamEndCapture,
+            CUPTI_DRIVER_TRACE_CBID_cuStreamEndCapture_ptsz,
+            CUPTI_DRIVER_TRACE_CBID_cuGraphCreate,
+            CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiate,
             CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiate_v2,
             CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiateWithFlags,
             CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiateWithParams,
             CUPTI_DRIVER_TRACE_CBID_cuGraphInstantiateWithParams_ptsz,
+            CUPTI_DRIVER_TRACE_CBID_cuGraphExecDestroy,
+            CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate,
+            CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate_v2,
             CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch,
             CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch_ptsz,
             CUPTI_DRIVER_TRACE_CBID_cuCtxSynchronize,
@@ -74,7 +109,8 @@ mod tests {
             CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize_ptsz,
             CUPTI_DRIVER_TRACE_CBID_cuEventSynchronize,
         ];
-        let ours = [&GRAPH[..10], &LAUNCH_GRAPH[..2], &WAIT_FOR_ALL[..3], &[WAIT_FOR_EVENT]].concat();
+        let graphs = [&BEGIN_CAPTURE[..4], &END_CAPTURE, &MAKE_GRAPH, &REPLACE_GRAPH].concat();
+        let ours = [&graphs[..], &LAUNCH_GRAPH[..2], &WAIT_FOR_ALL[..3], &[WAIT_FOR_EVENT]].concat();
         assert_eq!(ours, theirs.map(|id| id as u32));
     }
 }

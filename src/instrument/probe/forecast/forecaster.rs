@@ -2,11 +2,12 @@
 //! says which of the two is wanted. It has no clock and makes no call to CUPTI.
 
 use super::audit::Audit;
+use super::cost::Way;
+use super::graphs::{Graphs, Node};
 use super::policy::Policy;
 use super::queues::Queues;
 use super::state::Forecasting;
-use super::table::What;
-use crate::notes::{Launch, Note, Wait};
+use crate::notes::{Forecast, Launch, Note, Wait, What};
 use crate::os;
 use crate::shapes::Shape;
 use crate::tags::owner_of;
@@ -15,13 +16,17 @@ use crate::wire::Operation;
 pub struct Forecaster<'a> {
     forecasting: &'a Forecasting,
     audit: Audit,
+    graphs: Graphs,
     policy: Policy,
     queues: Queues,
     /// Launches that were counted, and the waits between them.
     counted: Vec<Note>,
     traced: Vec<(Option<Shape>, What, Operation)>,
     check: Check,
-    is_counting: bool,
+    /// Whether CUPTI has recorded since it was last finalized.
+    lingers: bool,
+    /// Kernels that were traced before this may still have been running.
+    counting_since: u64,
     must_trace: bool,
     has_served: bool,
 }
@@ -49,19 +54,20 @@ pub struct Forecasted {
 
 impl<'a> Forecaster<'a> {
     pub fn new(forecasting: &'a Forecasting) -> Self {
-        let (audit, policy, queues, counted, traced, check) = Default::default();
-        let (is_counting, must_trace, has_served) = Default::default();
+        let (audit, graphs, queues, counted, traced, check) = Default::default();
         Self {
             forecasting,
             audit,
-            policy,
+            graphs,
+            policy: Policy::new(forecasting.budget),
             queues,
             counted,
             traced,
             check,
-            is_counting,
-            must_trace,
-            has_served,
+            lingers: true,
+            counting_since: 0,
+            must_trace: false,
+            has_served: false,
         }
     }
 
@@ -77,10 +83,10 @@ impl<'a> Forecaster<'a> {
                 self.counted.push(note);
             }
             Note::Launched(launch) => {
-                // The gate holds only the threads of jobs, so CUPTI could be finalized under this one.
+                // The gate holds back only jobs, so CUPTI could be finalized under a launch that needs none.
                 // Before the first job, it is the app that loads its model.
                 if !self.audit.launched(owner_of(launch.tag)) && self.has_served {
-                    self.forecasting.forbid();
+                    self.forecasting.forbid_finalizing();
                 }
                 if !launch.is_traced {
                     self.check = Check::Due;
@@ -106,7 +112,8 @@ impl<'a> Forecaster<'a> {
         let Operation { launched: since, start: at, .. } = operation;
         if self.check == Check::ByLaunchAt(since) && at > since {
             self.check = Check::Done;
-            self.counted.push(Note::Waited(Wait { since, at, nanos: at - since, is_for_all: false }));
+            let owner = owner_of(operation.tag);
+            self.counted.push(Note::Waited(Wait { owner, since, at, nanos: at - since, is_for_all: false }));
         }
         self.traced.push((shape, what, operation));
     }
@@ -114,55 +121,103 @@ impl<'a> Forecaster<'a> {
     /// CUPTI has delivered all that was launched before `delivered`.
     pub fn advance(&mut self, delivered: u64, now: u64) -> Forecasted {
         self.traced.sort_by_key(|(_, _, operation)| operation.start);
-        for (shape, what, Operation { tag, start, end, .. }) in self.traced.drain(..) {
-            self.audit.ran(owner_of(tag), shape, what, start, end);
+        for (shape, what, operation) in self.traced.drain(..) {
+            if operation.launched < self.counting_since {
+                self.queues.start_after(what.device, operation.end);
+            }
+            let shape = shape.filter(|shape| !shape.is_graph || self.graphs.has_room(shape.site));
+            let nanos = self.audit.ran(owner_of(operation.tag), shape, what, operation);
+            if let Some(graph) = shape.filter(|shape| shape.is_graph) {
+                self.graphs.ran(
+                    graph.site,
+                    operation.launched,
+                    Node { what, detail: operation.detail, nanos },
+                );
+            }
         }
 
-        let (mut found, mut forecasts) = (Forecasted::default(), os::lock(&self.forecasting.forecasts));
+        let mut found = Forecasted::default();
         let due = self.counted.iter().take_while(|note| note.at() < delivered).count();
         for note in self.counted.drain(..due) {
             match note {
                 Note::Waited(wait) if !self.queues.explains(wait) => found.wrong.push((wait.since, wait.at)),
-                Note::Launched(Launch { tag, at, shape, .. }) => {
-                    let Some((shape, it)) = shape.and_then(|shape| Some((shape, forecasts.get(shape)?)))
-                    else {
-                        found.lost += 1;
-                        continue;
+                Note::Waited(wait) if wait.is_for_all => self.queues.catch_up(wait),
+                Note::Launched(Launch { tag, at, shape: Some(shape), forecast: Some(forecast), .. }) => {
+                    let mut push = |Node { what, detail, nanos }| {
+                        self.audit.was_forecast(owner_of(tag), nanos);
+                        self.queues.push(what, tag, detail, at, nanos);
                     };
-                    let detail = it.what.name.map_or(shape.size, u64::from);
-                    let nanos = it.nanos.round() as u64;
-                    self.audit.was_forecast(owner_of(tag), nanos);
-                    self.queues.push(it.what, tag, detail, at, nanos);
+                    let Forecast { what, nanos, .. } = forecast;
+                    if shape.is_graph {
+                        found.lost += u64::from(self.graphs.nodes(shape.site, nanos).map(push).count() == 0);
+                    } else {
+                        let detail = what.name.map_or(shape.size, u64::from);
+                        push(Node { what, detail, nanos: nanos.round() as u64 });
+                    }
                 }
+                Note::Launched(_) => found.lost += 1,
                 _ => {}
             }
         }
         let held = self.counted.iter().map(Note::at).fold(delivered, u64::min);
-        for finding in self.audit.settle(held, &mut forecasts) {
+        let findings = self.audit.settle(held, &mut os::lock(&self.forecasting.forecasts));
+        self.follow_mode();
+        for finding in findings {
             self.has_served |= finding.launches > 0;
             self.policy.hear(finding);
         }
-        drop(forecasts);
 
-        self.must_trace |= !found.wrong.is_empty();
+        self.must_trace |= !found.wrong.is_empty() || found.lost > 0;
         let unfinished = self.queues.take_finished(now, |what, it| found.operations.push((what, it)));
         Forecasted { watermark: unfinished.map_or(held, |launched| launched.min(held)), ..found }
     }
 
-    /// Whether launches should be counted from now on, given whether they are.
-    pub fn wants_counting(&mut self, is_counting: bool, now: u64) -> bool {
-        if std::mem::replace(&mut self.is_counting, is_counting) && !is_counting {
-            self.policy.spell_ended();
-        }
-        let is_wanted = match is_counting {
-            true => !(self.must_trace || self.queues.is_backed_up(now) || self.policy.wants_tracing()),
-            false => self.policy.wants_counting(),
+    /// The app's threads may resume tracing at any time.
+    fn follow_mode(&mut self) {
+        let is_counting = !self.forecasting.is_tracing();
+        self.lingers |= !is_counting;
+        self.policy.set_counting(is_counting);
+    }
+
+    /// Whether launches should be counted from now on.
+    pub fn wants_counting(&mut self, now: u64) -> bool {
+        self.follow_mode();
+        let is_wanted = match self.forecasting.is_tracing() {
+            true => self.policy.wants_counting(),
+            false => !(self.must_trace || self.queues.is_backed_up(now) || self.policy.wants_tracing()),
         };
         is_wanted && self.forecasting.is_allowed()
     }
 
-    pub fn began_counting(&mut self) {
-        (self.is_counting, self.must_trace) = (true, false);
-        self.policy.start_over();
+    pub fn began_counting(&mut self, at: u64) {
+        (self.counting_since, self.must_trace) = (at, false);
+        self.follow_mode();
+    }
+
+    pub fn wants_finalizing(&self) -> bool {
+        self.lingers && self.forecasting.may_finalize() && self.policy.wants_finalizing()
+    }
+
+    pub fn finalized(&mut self) {
+        self.lingers = false;
+        self.policy.finalized();
+    }
+
+    pub fn wants_tap(&self) -> bool {
+        self.forecasting.is_allowed() && self.policy.is_too_dear(Way::Called)
+    }
+
+    /// The share of their time by which works are slowed now, as an estimate.
+    pub fn overhead(&self, is_tapped: bool) -> Option<f64> {
+        self.policy.costs.of(match (self.forecasting.is_tracing(), self.lingers, is_tapped) {
+            (true, _, _) => Way::Tracing,
+            (false, true, _) => Way::Lingering,
+            (false, false, false) => Way::Called,
+            (false, false, true) => Way::Tapped,
+        })
+    }
+
+    pub fn error_bound(&self) -> Option<f64> {
+        self.policy.error_bound()
     }
 }

@@ -1,14 +1,16 @@
-//! Forecasts of kernels' times, which users know as the `sampled` method. For an app that is bound by
-//! its launches, kernels are only counted, and their times are forecast from when they were traced.
+//! Forecasts of kernels' times, which users know as the `sampled` method. Where tracing costs more than its
+//! budget, kernels are only counted, and their times are forecast from when they were traced.
 //!
-//! CUPTI slows every CUDA call until it is finalized, even with its records off. So counting
-//! starts by finalizing it, while no job runs, and subscribing again. Tracing resumes in microseconds,
-//! at the first launch that has no trusted forecast.
+//! Counting starts by switching CUPTI's records off. Two further steps make it cheaper, each where it is
+//! needed and safe. CUPTI slows every CUDA call until it is finalized, which is done while no job runs. And
+//! `tap` replaces its callbacks. Tracing resumes at the first launch that has no trusted forecast.
 
 mod audit;
 pub mod calls;
+mod cost;
 mod forecaster;
 mod gate;
+mod graphs;
 mod policy;
 mod queues;
 mod state;
@@ -20,4 +22,3 @@ mod waits;
 pub use self::forecaster::Forecaster;
 pub use self::gate::{Gate, Visit};
 pub use self::state::Forecasting;
-pub use self::table::What;

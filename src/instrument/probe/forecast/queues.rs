@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::table::What;
-use crate::notes::Wait;
+use crate::notes::{Wait, What};
+use crate::tags::owner_of;
 use crate::wire::Operation;
 
 /// From a launch to its start on an idle device, and from one kernel to the next on a busy one.
@@ -23,8 +23,9 @@ struct Queue {
 }
 
 impl Queue {
-    fn end_of_launches_before(&self, time: u64) -> u64 {
-        let last = self.unfinished.iter().rfind(|(_, operation)| operation.launched < time);
+    /// Other works' launches may be on other streams, or not have reached the driver yet.
+    fn end_of_awaited(&self, Wait { owner, since, .. }: Wait) -> u64 {
+        let last = self.unfinished.iter().rfind(|(_, it)| it.launched < since && owner_of(it.tag) == owner);
         last.map_or(0, |(_, operation)| operation.end)
     }
 }
@@ -41,17 +42,40 @@ impl Queues {
         queue.unfinished.push_back((what, Operation { tag, detail, launched, start, end: start + nanos }));
     }
 
+    /// The device runs a traced kernel until then.
+    pub fn start_after(&mut self, device: u32, end: u64) {
+        let queue = self.0.entry(device).or_default();
+        (queue.free_at, queue.free_at_latest) = (queue.free_at.max(end), queue.free_at_latest.max(end));
+    }
+
     fn free_at_latest(&self) -> u64 {
         self.0.values().map(|queue| queue.free_at_latest).max().unwrap_or(0)
     }
 
     /// Whether the wait is as long as the forecasts say.
-    pub fn explains(&self, Wait { since, at, nanos, is_for_all }: Wait) -> bool {
+    pub fn explains(&self, wait: Wait) -> bool {
+        let Wait { since, at, nanos, is_for_all, .. } = wait;
         let is_near = |longer: u64, shorter: u64| longer <= shorter + shorter / 10 + SLACK_NS;
         // Which device it was for is not known, so the one that is done first counts.
-        let due = self.0.values().map(|queue| queue.end_of_launches_before(since)).min().unwrap_or(0);
+        let due = self.0.values().map(|queue| queue.end_of_awaited(wait)).min().unwrap_or(0);
         is_near(nanos, self.free_at_latest().saturating_sub(since))
             && (!is_for_all || is_near(due.saturating_sub(since), at - since))
+    }
+
+    /// The device has done all that was launched before the wait, so forecasts that ran long leave no backlog.
+    pub fn catch_up(&mut self, wait: Wait) {
+        let Wait { since, at, .. } = wait;
+        for queue in self.0.values_mut() {
+            let ahead = queue.end_of_awaited(wait).saturating_sub(at);
+            queue.free_at = queue.free_at.saturating_sub(ahead).max(queue.free_at.min(at));
+            let is_idle = queue
+                .unfinished
+                .back()
+                .is_none_or(|(_, last)| last.launched < since && owner_of(last.tag) == wait.owner);
+            if is_idle {
+                queue.free_at_latest = queue.free_at_latest.min(at);
+            }
+        }
     }
 
     pub fn is_backed_up(&self, now: u64) -> bool {
@@ -81,7 +105,7 @@ mod tests {
         queues.push(kernel, 256, 0, 0, 50 * MS);
         queues.push(kernel, 512, 0, 2 * MS, 10 * MS);
         let explains = |ms, is_for_all| {
-            queues.explains(Wait { since: MS, at: (1 + ms) * MS, nanos: ms * MS, is_for_all })
+            queues.explains(Wait { owner: 256, since: MS, at: (1 + ms) * MS, nanos: ms * MS, is_for_all })
         };
         assert_eq!([35, 45, 65, 75].map(|ms| explains(ms, true)), [false, true, true, false]);
         assert!(explains(5, false));
@@ -91,8 +115,22 @@ mod tests {
     fn a_backlog_of_tiny_kernels_may_run_with_gaps_or_without() {
         let mut queues = Queues::default();
         (0..20_000).for_each(|_| queues.push(What { device: 0, name: Some(0) }, 256, 0, 0, 1000));
-        let wait = |ms| Wait { since: 1, at: ms * MS, nanos: ms * MS, is_for_all: true };
+        let wait = |ms| Wait { owner: 256, since: 1, at: ms * MS, nanos: ms * MS, is_for_all: true };
         assert_eq!([10, 20, 40, 50].map(|ms| queues.explains(wait(ms))), [false, true, true, false]);
+    }
+
+    #[test]
+    fn a_traced_kernel_in_flight_explains_a_wait_and_a_finished_wait_clears_the_backlog() {
+        let (mut queues, kernel) = (Queues::default(), What { device: 0, name: Some(0) });
+        queues.start_after(0, 100 * MS);
+        queues.push(kernel, 256, 0, MS, 10 * MS);
+        let wait = Wait { owner: 256, since: 2 * MS, at: 105 * MS, nanos: 103 * MS, is_for_all: true };
+        assert!(queues.explains(wait));
+        queues.catch_up(wait);
+        queues.push(kernel, 512, 0, 106 * MS, MS);
+        let mut starts = Vec::new();
+        queues.take_finished(200 * MS, |_, it| starts.push(it.start / MS));
+        assert_eq!(starts, [100, 106]);
     }
 
     #[test]

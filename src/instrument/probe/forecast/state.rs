@@ -2,28 +2,38 @@
 //! or only counted, and what has been learnt of them.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::SeqCst};
+
+use rustc_hash::FxHashMap;
 
 use super::gate::Gate;
 use super::table::Forecasts;
+use crate::notes::Forecast;
 use crate::os;
-use crate::shapes::Shape;
+use crate::shapes::{self, Shape};
 
 const TRACING: u8 = 0;
 const COUNTING: u8 = 1;
 const SWITCHING: u8 = 2;
 
+#[derive(Default)]
 pub struct Forecasting {
     pub gate: Gate,
+    /// The share of the app's time that watching may take.
+    pub(super) budget: f64,
     pub(super) forecasts: Mutex<Forecasts>,
     mode: AtomicU8,
     is_allowed: AtomicBool,
+    is_finalizing_unsafe: AtomicBool,
+    open_captures: AtomicU64,
+    /// A number for each graph, by its handle, which the driver will use again. And the last number.
+    graphs: Mutex<(FxHashMap<usize, u64>, u64)>,
 }
 
 impl Forecasting {
-    pub fn new(is_allowed: bool) -> Self {
-        let (gate, forecasts) = Default::default();
-        Self { gate, forecasts, mode: TRACING.into(), is_allowed: is_allowed.into() }
+    /// With no budget, every kernel is traced.
+    pub fn new(budget: Option<f64>) -> Self {
+        Self { budget: budget.unwrap_or(0.0), is_allowed: budget.is_some().into(), ..Self::default() }
     }
 
     pub fn is_allowed(&self) -> bool {
@@ -34,6 +44,14 @@ impl Forecasting {
         self.is_allowed.store(false, SeqCst);
     }
 
+    pub fn may_finalize(&self) -> bool {
+        self.is_allowed() && !self.is_finalizing_unsafe.load(SeqCst)
+    }
+
+    pub fn forbid_finalizing(&self) {
+        self.is_finalizing_unsafe.store(true, SeqCst);
+    }
+
     pub fn is_tracing(&self) -> bool {
         self.mode.load(SeqCst) == TRACING
     }
@@ -42,22 +60,50 @@ impl Forecasting {
         self.mode.load(SeqCst) == COUNTING
     }
 
-    pub fn begin_counting<T>(&self, restart: impl FnOnce() -> T) -> T {
-        self.mode.store(SWITCHING, SeqCst);
-        let restarted = restart();
-        self.mode.store(COUNTING, SeqCst);
-        restarted
+    /// Of all threads that ask, one calls `change`. The others do not wait: CUPTI may wait for them.
+    fn switch<T>(&self, from: u8, to: u8, change: impl FnOnce() -> T) -> Option<T> {
+        self.mode.compare_exchange(from, SWITCHING, SeqCst, SeqCst).ok()?;
+        let changed = change();
+        self.mode.store(to, SeqCst);
+        Some(changed)
     }
 
-    /// Of all threads that ask, one calls `record`. The others do not wait: CUPTI may wait for them.
+    pub fn begin_counting(&self, stop_recording: impl FnOnce()) {
+        self.switch(TRACING, COUNTING, stop_recording);
+    }
+
+    /// `None` if launches are no longer counted. Tracing cannot resume until `change` returns.
+    pub fn while_counting<T>(&self, change: impl FnOnce() -> T) -> Option<T> {
+        self.switch(COUNTING, COUNTING, change)
+    }
+
     pub fn end_counting(&self, record: impl FnOnce()) {
-        if self.mode.compare_exchange(COUNTING, SWITCHING, SeqCst, SeqCst).is_ok() {
-            record();
-            self.mode.store(TRACING, SeqCst);
-        }
+        self.switch(COUNTING, TRACING, record);
     }
 
-    pub fn can_forecast(&self, shape: Option<Shape>) -> bool {
-        shape.and_then(|shape| os::lock(&self.forecasts).get(shape)).is_some_and(|it| it.is_trusted)
+    /// A trusted one. During a capture there is none, since a launch may only be adding to a graph.
+    pub fn forecast(&self, shape: Shape) -> Option<Forecast> {
+        let forecast = os::lock(&self.forecasts).get(shape);
+        forecast.filter(|forecast| forecast.is_trusted && self.open_captures.load(SeqCst) == 0)
+    }
+
+    pub(super) fn capture_began(&self) {
+        self.open_captures.fetch_add(1, SeqCst);
+    }
+
+    pub(super) fn capture_ended(&self) {
+        let _ = self.open_captures.fetch_update(SeqCst, SeqCst, |open| open.checked_sub(1));
+    }
+
+    pub fn shape_of_graph(&self, handle: usize) -> Shape {
+        let (serials, last) = &mut *os::lock(&self.graphs);
+        shapes::of_graph(*serials.entry(handle).or_insert_with(|| {
+            *last += 1;
+            *last
+        }))
+    }
+
+    pub(super) fn forget_graph(&self, handle: usize) {
+        os::lock(&self.graphs).0.remove(&handle);
     }
 }

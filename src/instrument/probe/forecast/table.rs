@@ -1,47 +1,40 @@
 //! How long a launch of each shape takes, as learnt from exact records.
+//!
+//! Each launch is learnt three times over: for its site, its place and its function. A forecast comes
+//! from the first of these that knows sizes near enough.
 
 use rustc_hash::FxHashMap;
 
+use crate::buffers::NO_NAME;
+use crate::notes::{Forecast, What};
 use crate::shapes::Shape;
 
-/// About 10 MiB. Further shapes stay unknown, so they are traced.
-const MAX_SITES: usize = 32_768;
+/// About 10 MiB in all. Further shapes stay unknown, so they are traced.
+const MAX_CURVES: usize = 16_384;
 const MAX_POINTS: usize = 262_144;
-/// Sizes this close count as one.
-const SAME_SIZE: f64 = 0.03;
-/// A line between two sizes is trusted if they are this close, or their times are.
-const CLOSE_SIZES: f64 = 0.25;
-const CLOSE_TIMES: f64 = 0.05;
-/// A point is about the mean of this many works.
+/// Sizes within this ratio count as one.
+const SAME_SIZE: f64 = 1.03;
+/// A site is asked only within this ratio of a size that it knows, since its place has seen more.
+const NEAR: f64 = 1.25;
+/// How far past the known sizes the others reach.
+const REACH: f64 = 2.0;
+/// Sizes that are closer than this say nothing of the slope.
+const SLOPE_SPAN: f64 = 1.3;
+/// A point is the mean of about this many works.
 const MEMORY: u8 = 4;
-/// How many works must bear a site out after its first miss. Each further miss doubles it.
+/// How many works must bear a place out after its first miss. Each further miss doubles it.
 const FIRST_DOUBT: u32 = 4;
 
-/// What a record tells of a launch, apart from its times.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct What {
-    pub device: u32,
-    /// `None` for a copy.
-    pub name: Option<u32>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Forecast {
-    pub what: What,
-    pub nanos: f64,
-    /// Whether later works have borne out what was learnt of its site.
-    pub is_trusted: bool,
-}
-
+#[derive(Clone, Copy)]
 struct Point {
     size: f64,
     nanos: f64,
     works: u8,
 }
 
-struct Site {
+/// Length by size.
+struct Curve {
     what: What,
-    /// By size.
     points: Vec<Point>,
     doubt: u32,
     misses: u32,
@@ -49,74 +42,117 @@ struct Site {
 
 #[derive(Default)]
 pub struct Forecasts {
-    sites: FxHashMap<u64, Site>,
+    sites: FxHashMap<u64, Curve>,
+    places: FxHashMap<u64, Curve>,
+    functions: FxHashMap<u64, Curve>,
     points: usize,
 }
 
-impl Site {
-    /// Where a point of this size belongs, and the point that stands for it, if there is one.
-    fn place(&self, size: f64) -> (usize, Option<usize>) {
-        let above = self.points.partition_point(|point| point.size < size);
-        let is_same = |place: &usize| {
-            self.points.get(*place).is_some_and(|it| (it.size - size).abs() <= SAME_SIZE * size)
-        };
-        (above, [above, above.wrapping_sub(1)].into_iter().find(is_same))
+fn ratio(one: f64, other: f64) -> f64 {
+    (one.max(other) + 1.0) / (one.min(other) + 1.0)
+}
+
+fn on_line(one: Point, other: Point, size: f64) -> f64 {
+    one.nanos + (other.nanos - one.nanos) * (size - one.size) / (other.size - one.size)
+}
+
+impl Curve {
+    fn first_above(&self, size: f64) -> usize {
+        self.points.partition_point(|point| point.size < size)
+    }
+
+    fn point_within(&self, size: f64, limit: f64) -> Option<usize> {
+        let above = self.first_above(size);
+        let is_near = |index: &usize| self.points.get(*index).is_some_and(|it| ratio(it.size, size) <= limit);
+        [above, above.wrapping_sub(1)].into_iter().find(is_near)
     }
 
     fn nanos(&self, size: f64) -> Option<f64> {
-        let (above, same) = self.place(size);
-        match (self.points.get(above.wrapping_sub(1)), self.points.get(above)) {
-            (Some(low), Some(high))
-                if high.size - low.size <= CLOSE_SIZES * low.size
-                    || (high.nanos - low.nanos).abs() <= CLOSE_TIMES * low.nanos =>
-            {
-                Some(low.nanos + (high.nanos - low.nanos) * (size - low.size) / (high.size - low.size))
-            }
-            _ => same.map(|place| self.points[place].nanos),
-        }
+        let (above, first, last) = (self.first_above(size), *self.points.first()?, *self.points.last()?);
+        let (end, other_end) = match above {
+            0 => (first, last),
+            _ if above == self.points.len() => (last, first),
+            _ => return Some(on_line(self.points[above - 1], self.points[above], size)),
+        };
+        let rises = last.nanos > first.nanos && ratio(first.size, last.size) > SLOPE_SPAN;
+        let nanos = if rises { on_line(end, other_end, size).max(end.nanos / REACH) } else { end.nanos };
+        (ratio(end.size, size) <= REACH).then_some(nanos)
+    }
+
+    fn is_refuted(&self) -> bool {
+        self.misses > 0 && self.doubt > 0
     }
 }
 
 impl Forecasts {
     pub fn get(&self, shape: Shape) -> Option<Forecast> {
-        let site = self.sites.get(&shape.site)?;
-        Some(Forecast { what: site.what, nanos: site.nanos(shape.size as f64)?, is_trusted: site.doubt == 0 })
+        let (size, site) = (shape.size as f64, self.sites.get(&shape.site));
+        let near = site.filter(|site| site.point_within(size, NEAR).is_some());
+        let by_site = near.and_then(|site| Some((site.what, site.nanos(size)?)));
+        // Most launches end here, with one look-up.
+        if let Some((what, nanos)) = by_site.filter(|_| site.is_some_and(|site| site.doubt == 0)) {
+            return Some(Forecast { what, nanos, is_trusted: true });
+        }
+        let (place, function) = (self.places.get(&shape.place), self.functions.get(&shape.function));
+        let mut wider = [place, function].into_iter().flatten().filter_map(|it| Some((it, it.nanos(size)?)));
+        let (curve, nanos) = wider.next()?;
+        // The place may have had another kernel, whose name would be wrong.
+        let unnamed = What { name: curve.what.name.map(|_| NO_NAME), ..curve.what };
+        let (what, nanos) = by_site.unwrap_or((function.map_or(unnamed, |it| it.what), nanos));
+        let is_trusted = curve.doubt == 0 && !place.is_some_and(Curve::is_refuted);
+        Some(Forecast { what, nanos, is_trusted })
+    }
+
+    /// Whether this very shape has been measured, so that a miss cannot be put down to its size.
+    pub fn has_measured(&self, shape: Shape) -> bool {
+        self.sites.get(&shape.site).is_some_and(|it| it.point_within(shape.size as f64, SAME_SIZE).is_some())
     }
 
     /// `nanos` is the mean of one work's launches of this shape.
     pub fn learn(&mut self, shape: Shape, what: What, nanos: f64) {
-        if self.sites.len() == MAX_SITES && !self.sites.contains_key(&shape.site) {
-            return;
-        }
-        let site =
-            self.sites.entry(shape.site).or_insert(Site { what, points: Vec::new(), doubt: 1, misses: 0 });
-        site.what = what;
-        let size = shape.size as f64;
-        match site.place(size) {
-            (_, Some(same)) => {
-                let point = &mut site.points[same];
+        let Self { sites, places, functions, points } = self;
+        for (curves, key) in [(sites, shape.site), (places, shape.place), (functions, shape.function)] {
+            if curves.len() == MAX_CURVES && !curves.contains_key(&key) {
+                continue;
+            }
+            let curve = curves.entry(key).or_insert(Curve { what, points: Vec::new(), doubt: 1, misses: 0 });
+            curve.what = what;
+            let size = shape.size as f64;
+            if let Some(same) = curve.point_within(size, SAME_SIZE) {
+                let point = &mut curve.points[same];
                 point.works = MEMORY.min(point.works + 1);
                 point.nanos += (nanos - point.nanos) / f64::from(point.works);
+            } else if *points < MAX_POINTS {
+                curve.points.insert(curve.first_above(size), Point { size, nanos, works: 1 });
+                *points += 1;
             }
-            (above, None) if self.points < MAX_POINTS => {
-                site.points.insert(above, Point { size, nanos, works: 1 });
-                self.points += 1;
-            }
-            _ => {}
         }
     }
 
-    /// A work ran as forecast at this site.
-    pub fn confirm(&mut self, site: u64) {
-        self.sites.entry(site).and_modify(|site| site.doubt = site.doubt.saturating_sub(1));
+    /// A work ran as forecast in this place, with these shapes.
+    pub fn confirm(&mut self, place: u64, shapes: &[Shape]) {
+        let Some(curve) = self.places.get_mut(&place) else { return };
+        curve.doubt = curve.doubt.saturating_sub(1);
+        for shape in shapes.iter().filter(|_| curve.doubt == 0) {
+            self.sites.entry(shape.site).and_modify(|site| site.doubt = 0);
+            self.functions.entry(shape.function).and_modify(|function| function.doubt = 0);
+        }
     }
 
-    /// A work did not. What was learnt of the site is of no use then.
-    pub fn refute(&mut self, site: u64) {
-        let Some(site) = self.sites.get_mut(&site) else { return };
-        self.points -= std::mem::take(&mut site.points).len();
-        site.doubt = FIRST_DOUBT << site.misses.min(16);
-        site.misses += 1;
+    /// A work did not. What was learnt there is of no use then.
+    pub fn refute(&mut self, place: u64, shapes: &[Shape]) {
+        let mut clear = |curve: &mut Curve| {
+            self.points -= std::mem::take(&mut curve.points).len();
+            curve.doubt = FIRST_DOUBT << curve.misses.min(16);
+        };
+        for shape in shapes {
+            self.sites.get_mut(&shape.site).map(&mut clear);
+            self.functions.get_mut(&shape.function).map(&mut clear);
+        }
+        if let Some(curve) = self.places.get_mut(&place) {
+            clear(curve);
+            curve.misses += 1;
+        }
     }
 }
 
@@ -126,29 +162,52 @@ mod tests {
 
     const KERNEL: What = What { device: 0, name: Some(0) };
 
-    fn nanos(known: &[(u64, f64)], size: u64) -> Option<f64> {
+    fn shape(key: u64, size: u64) -> Shape {
+        Shape { site: key, place: key, function: key, size, is_graph: false }
+    }
+
+    fn taught(known: &[(u64, f64)]) -> Forecasts {
         let mut forecasts = Forecasts::default();
-        known.iter().for_each(|&(size, nanos)| forecasts.learn(Shape { site: 1, size }, KERNEL, nanos));
-        forecasts.get(Shape { site: 1, size }).map(|forecast| forecast.nanos)
+        known.iter().for_each(|&(size, nanos)| forecasts.learn(shape(1, size), KERNEL, nanos));
+        forecasts
     }
 
     #[test]
-    fn only_sizes_near_or_between_known_ones_are_forecast() {
-        let known = [(1200, 70.0), (1000, 50.0), (4000, 300.0), (9000, 310.0)];
-        assert_eq!(nanos(&known, 980), Some(50.0));
-        assert_eq!(nanos(&known, 1100), Some(60.0));
-        assert_eq!(nanos(&known, 4000), Some(300.0));
-        assert_eq!(nanos(&known, 6500), Some(305.0));
-        assert_eq!([900, 2000, 9500].map(|size| nanos(&known, size)), [None; 3]);
+    fn only_sizes_between_known_ones_or_within_reach_are_forecast() {
+        let forecasts = taught(&[(1200, 70.0), (1000, 50.0), (4000, 300.0), (9000, 450.0)]);
+        let nanos = |size| forecasts.get(shape(1, size)).map(|forecast| forecast.nanos);
+        let known = [600, 1100, 4000, 6500, 10_000].map(|size| nanos(size).unwrap());
+        assert_eq!(known, [30.0, 60.0, 300.0, 375.0, 500.0]);
+        assert_eq!([400, 19_000].map(nanos), [None; 2]);
+    }
+
+    #[test]
+    fn a_new_kernel_in_a_known_place_gets_its_time_but_not_its_name() {
+        let mut forecasts = taught(&[(1000, 50.0), (3000, 150.0)]);
+        forecasts.confirm(1, &[shape(1, 1000)]);
+        let what = What { name: Some(NO_NAME), ..KERNEL };
+        let forecast = forecasts.get(Shape { place: 1, ..shape(2, 2000) });
+        assert_eq!(forecast, Some(Forecast { what, nanos: 100.0, is_trusted: true }));
+    }
+
+    #[test]
+    fn a_function_that_varies_in_one_place_is_not_trusted_in_a_new_one() {
+        let (mut forecasts, elsewhere) = (taught(&[(1000, 50.0)]), Shape { function: 1, ..shape(2, 1000) });
+        forecasts.confirm(1, &[shape(1, 1000)]);
+        assert!(forecasts.get(elsewhere).unwrap().is_trusted);
+        forecasts.refute(1, &[shape(1, 1000)]);
+        forecasts.learn(shape(1, 1000), KERNEL, 500.0);
+        assert_eq!([elsewhere, shape(1, 1000)].map(|it| forecasts.get(it).unwrap().is_trusted), [false; 2]);
     }
 
     #[test]
     fn the_table_stops_growing() {
         let mut forecasts = Forecasts::default();
-        for site in 0..MAX_SITES as u64 + 10 {
-            (0..10).for_each(|power| forecasts.learn(Shape { site, size: 1 << power }, KERNEL, 1.0));
+        for key in 0..MAX_CURVES as u64 + 10 {
+            (5..15).for_each(|power| forecasts.learn(shape(key, 1 << power), KERNEL, 1.0));
         }
-        let points: usize = forecasts.sites.values().map(|site| site.points.len()).sum();
-        assert_eq!((forecasts.sites.len(), points), (MAX_SITES, MAX_POINTS));
+        let all = [&forecasts.sites, &forecasts.places, &forecasts.functions];
+        let points: usize = all.iter().flat_map(|it| it.values()).map(|curve| curve.points.len()).sum();
+        assert_eq!((all.map(FxHashMap::len), points), ([MAX_CURVES; 3], MAX_POINTS));
     }
 }

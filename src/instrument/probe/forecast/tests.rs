@@ -2,14 +2,17 @@
 
 use std::io::Read;
 
-use super::{Forecaster, Forecasting, What};
-use crate::notes::{Launch, Note};
+use super::{Forecaster, Forecasting};
+use crate::notes::{Launch, Note, What};
 use crate::shapes::Shape;
 use crate::wire::Operation;
 
 const KERNEL: What = What { device: 0, name: Some(0) };
+const BUDGET: Option<f64> = Some(0.02);
 /// From one launch to the next, in an app that is bound by them.
 const FAST: u64 = 20_000;
+/// The kernels of a graph.
+const NODES: u64 = 100;
 
 /// Shape, count and length.
 type Work = [(Shape, u64, u64)];
@@ -18,52 +21,57 @@ struct App<'a> {
     forecasting: &'a Forecasting,
     forecaster: Forecaster<'a>,
     now: u64,
-    spells: u32,
+    finalizations: u32,
 }
 
 impl<'a> App<'a> {
     fn new(forecasting: &'a Forecasting) -> Self {
-        Self { forecasting, forecaster: Forecaster::new(forecasting), now: 1, spells: 0 }
+        Self { forecasting, forecaster: Forecaster::new(forecasting), now: 1, finalizations: 0 }
+    }
+
+    /// Returns the time that was traced.
+    fn launch(&mut self, tag: u64, shape: Shape, nanos: u64, pace: u64) -> u64 {
+        let forecast = self.forecasting.forecast(shape).filter(|_| self.forecasting.is_counting());
+        if forecast.is_none() {
+            self.forecasting.end_counting(|| ());
+        }
+        let (at, kernels, is_traced) = (self.now, if shape.is_graph { NODES } else { 1 }, forecast.is_none());
+        let launch =
+            Launch { correlation: 0, tag, at, shape: Some(shape), forecast, is_traced, is_single: true };
+        self.forecaster.note(Note::Launched(launch));
+        for start in (0..kernels).map(|node| at + node * nanos).filter(|_| is_traced) {
+            let operation = Operation { tag, detail: 0, launched: at, start, end: start + nanos };
+            self.forecaster.ran(Some(shape), KERNEL, operation);
+        }
+        self.now += pace.max(kernels * nanos);
+        if is_traced { kernels * nanos } else { 0 }
     }
 
     /// Runs a work as the probe would follow it. If any of it is forecast, returns its figure's error.
     fn run(&mut self, work: &Work, pace: u64) -> Option<f64> {
-        let (tag, mut traced) = (self.now << 8, 0);
+        let (tag, mut traced, mut truth) = (self.now << 8, 0, 0);
         self.forecaster.note(Note::Bound { thread: [0, 0], tag, at: self.now });
         for &(shape, count, nanos) in work {
-            if !self.forecasting.can_forecast(Some(shape)) {
-                self.forecasting.end_counting(|| ());
-            }
-            for _ in 0..count {
-                let (at, shape, is_traced) = (self.now, Some(shape), self.forecasting.is_tracing());
-                self.forecaster.note(Note::Launched(Launch {
-                    correlation: 0,
-                    tag,
-                    at,
-                    shape,
-                    is_traced,
-                    is_single: true,
-                }));
-                if is_traced {
-                    let operation = Operation { tag, detail: 0, launched: at, start: at, end: at + nanos };
-                    self.forecaster.ran(shape, KERNEL, operation);
-                    traced += nanos;
-                }
-                self.now += pace.max(nanos);
-            }
+            traced += (0..count).map(|_| self.launch(tag, shape, nanos, pace)).sum::<u64>();
+            truth += count * nanos * if shape.is_graph { NODES } else { 1 };
         }
         self.forecaster.note(Note::Ended { owner: tag, at: self.now });
         self.now += 1_000_000_000;
         let found = self.forecaster.advance(self.now, self.now);
         assert_eq!((found.lost, found.watermark), (0, self.now));
-        if !self.forecaster.wants_counting(self.forecasting.is_counting(), self.now) {
+        if !self.forecaster.wants_counting(self.now) {
             self.forecasting.end_counting(|| ());
-        } else if self.forecasting.is_tracing() {
-            self.forecasting.begin_counting(|| self.forecaster.began_counting());
-            self.spells += 1;
+        } else {
+            if self.forecasting.is_tracing() {
+                self.forecasting.begin_counting(|| ());
+                self.forecaster.began_counting(self.now);
+            }
+            if self.forecaster.wants_finalizing() {
+                self.forecaster.finalized();
+                self.finalizations += 1;
+            }
         }
         let forecast: u64 = found.operations.iter().map(|(_, it)| it.end - it.start).sum();
-        let truth: u64 = work.iter().map(|(_, count, nanos)| count * nanos).sum();
         (forecast > 0).then(|| (traced + forecast) as f64 / truth as f64 - 1.0)
     }
 
@@ -73,76 +81,159 @@ impl<'a> App<'a> {
 }
 
 fn site(site: u64) -> Shape {
-    Shape { site, size: 1000 }
+    Shape { site, place: site, function: site, size: 1000, is_graph: false }
 }
 
-#[test]
-fn an_h200s_requests_of_all_lengths_are_forecast_within_5_percent() {
-    let packed = include_bytes!("../../../../tests/fixtures/h200/gpt2-shapes.csv.gz");
+/// The errors of those requests of an H200's record that are forecast. Its columns are the request, some
+/// of a shape's keys, and its size, count and length.
+fn errors_in(packed: &[u8]) -> Vec<f64> {
     let mut text = String::new();
-    flate2::read::GzDecoder::new(&packed[..]).read_to_string(&mut text).unwrap();
+    flate2::read::GzDecoder::new(packed).read_to_string(&mut text).unwrap();
     let number = |field: &str| field.parse().unwrap();
     let rows: Vec<Vec<u64>> =
         text.lines().skip(1).map(|line| line.split(',').map(number).collect()).collect();
+    let launches = |row: &Vec<u64>| match row[1..] {
+        [key, size, count, nanos] => (Shape { size, ..site(key) }, count, nanos),
+        [site, place, function, size, count, nanos] => {
+            (Shape { site, place, function, size, is_graph: false }, count, nanos)
+        }
+        _ => panic!("{row:?}"),
+    };
 
-    let forecasting = Forecasting::new(true);
+    let forecasting = Forecasting::new(BUDGET);
     let mut app = App::new(&forecasting);
-    let errors = rows.chunk_by(|a, b| a[0] == b[0]).filter_map(|request| {
-        let work = request.iter().map(|row| (Shape { site: row[1], size: row[2] }, row[3], row[4]));
-        app.run(&work.collect::<Vec<_>>(), FAST).map(f64::abs)
-    });
-    let errors: Vec<_> = errors.collect();
-    let worst = errors.iter().copied().fold(0.0, f64::max);
-    println!("{} forecast in {} spells, at worst {:.2}% off", errors.len(), app.spells, worst * 100.0);
-    assert!(errors.len() >= 10 && worst < 0.05);
+    let requests = rows.chunk_by(|a, b| a[0] == b[0]);
+    let run = |request: &[_]| app.run(&request.iter().map(launches).collect::<Vec<_>>(), FAST);
+    requests.filter_map(run).collect()
+}
+
+fn are_within_5_percent(errors: &[f64]) -> bool {
+    errors.iter().all(|error| error.abs() < 0.05)
+}
+
+#[test]
+fn gpt2s_requests_of_all_lengths_are_forecast_within_5_percent() {
+    let errors = errors_in(include_bytes!("../../../../tests/fixtures/h200/gpt2-shapes.csv.gz"));
+    assert!(errors.len() >= 100 && are_within_5_percent(&errors));
+}
+
+#[test]
+fn a_chat_is_learnt_within_35_requests_although_most_lengths_have_new_kernels() {
+    let errors = errors_in(include_bytes!("../../../../tests/fixtures/h200/qwen2-shapes.csv.gz"));
+    assert!(!errors.is_empty() && are_within_5_percent(&errors));
+}
+
+/// cuDNN runs one convolution on several streams, whose overlap makes equal clips differ by 8%.
+#[test]
+fn wav2vec2_is_never_forecast() {
+    assert!(errors_in(include_bytes!("../../../../tests/fixtures/h200/wav2vec2-shapes.csv.gz")).is_empty());
 }
 
 #[test]
 fn counting_needs_a_streak_and_stops_when_tracing_is_cheap() {
-    let (forecasting, work) = (Forecasting::new(true), [(site(1), 4000, 2000)]);
+    let (forecasting, work) = (Forecasting::new(BUDGET), [(site(1), 4000, 2000)]);
     let mut app = App::new(&forecasting);
     // One to learn, one to bear it out, and a streak of three.
     assert_eq!(app.count_forecast(5, &work, FAST), 0);
     assert_eq!(app.count_forecast(5, &work, FAST), 5);
-    assert!(app.count_forecast(10, &work, 20 * FAST) < 4);
-    assert_eq!(app.count_forecast(50, &work, 6 * FAST), 0);
-    assert_eq!(app.count_forecast(50, &[(site(2), 4000, FAST - 1000)], FAST), 0);
+    assert!(app.count_forecast(10, &work, 100 * FAST) < 4);
+    assert_eq!(app.count_forecast(50, &work, 30 * FAST), 0);
+}
+
+#[test]
+fn the_budget_decides_and_the_estimate_follows() {
+    let outcome = |budget| {
+        let forecasting = Forecasting::new(budget);
+        let mut app = App::new(&forecasting);
+        let forecast = app.count_forecast(10, &[(site(1), 4000, 2000)], FAST);
+        (forecast, (app.forecaster.overhead(true).unwrap() * 1000.0).floor())
+    };
+    assert_eq!(
+        [None, Some(0.5), Some(0.2), BUDGET].map(outcome),
+        [(0, 187.0), (0, 187.0), (5, 76.0), (5, 13.0)]
+    );
+}
+
+#[test]
+fn an_app_that_is_bound_by_the_device_is_counted_without_finalizing() {
+    let forecasting = Forecasting::new(BUDGET);
+    let mut app = App::new(&forecasting);
+    assert_eq!(app.count_forecast(10, &[(site(1), 4000, 100_000)], FAST), 5);
+    assert_eq!((app.finalizations, app.forecaster.wants_tap()), (0, false));
+}
+
+#[test]
+fn a_graph_is_given_the_kernels_that_it_had() {
+    let (forecasting, graph) = (Forecasting::new(BUDGET), Shape { is_graph: true, ..site(1) });
+    let mut app = App::new(&forecasting);
+    assert_eq!(app.count_forecast(5, &[(graph, 40, 1000)], FAST), 0);
+    assert_eq!(app.run(&[(graph, 7, 1000)], FAST), Some(0.0));
+    app.launch(256, graph, 1000, FAST);
+    assert_eq!(app.forecaster.advance(app.now, 2 * app.now).operations.len() as u64, NODES);
+}
+
+#[test]
+fn the_bound_covers_the_errors_and_noisier_work_is_traced() {
+    let outcome = |percent: u64| {
+        let forecasting = Forecasting::new(BUDGET);
+        let mut app = App::new(&forecasting);
+        let work = |round: u64| [(site(1), 4000, 2000 + 20 * percent * (round % 3))];
+        let errors: Vec<_> = (0..60).filter_map(|round| app.run(&work(round), FAST)).collect();
+        let bound = app.forecaster.error_bound().unwrap();
+        assert!(errors.iter().all(|error| error.abs() <= bound), "{errors:?} {bound}");
+        errors.len()
+    };
+    assert!(outcome(1) > 40);
+    assert_eq!(outcome(4), 0);
 }
 
 #[test]
 fn a_kernel_whose_length_depends_on_its_data_is_always_traced() {
-    let (forecasting, usual) = (Forecasting::new(true), [(site(1), 4000, 2000)]);
+    let (forecasting, usual) = (Forecasting::new(BUDGET), [(site(1), 4000, 2000)]);
     let mut app = App::new(&forecasting);
     for round in 1..=20 {
         let erratic = [(site(2), 1, 1_000_000 * (1 + round % 3))];
         assert_eq!(app.run(&erratic, FAST), None);
-        app.count_forecast(12, &usual, FAST);
+        assert!(app.count_forecast(12, &usual, FAST) > 0);
     }
-    assert!(app.spells > 0);
 }
 
 #[test]
 fn cupti_is_finalized_ever_more_rarely() {
-    let (forecasting, work) = (Forecasting::new(true), [(site(1), 100, 2000)]);
+    let (forecasting, work) = (Forecasting::new(BUDGET), [(site(1), 400, 2000)]);
     let mut app = App::new(&forecasting);
-    let forecast = app.count_forecast(20_000, &work, FAST);
-    assert!(forecast > 19_000 && (2..10).contains(&app.spells), "{forecast} in {}", app.spells);
+    for round in 0..100 {
+        app.run(&[(site(2 + round), 1, 2000)], FAST);
+        assert!(app.count_forecast(50, &work, FAST) >= 20);
+    }
+    assert!((5..10).contains(&app.finalizations), "{}", app.finalizations);
 }
 
 #[test]
-fn one_untagged_launch_after_the_first_job_ends_forecasting_for_good() {
-    let (forecasting, work) = (Forecasting::new(true), [(site(1), 4000, 2000)]);
+fn forecasts_are_checked_again_after_a_hundred_streaks() {
+    let forecasting = Forecasting::new(BUDGET);
     let mut app = App::new(&forecasting);
-    app.forecaster.note(Note::traced(0, 0, app.now));
-    assert_eq!(app.count_forecast(10, &work, FAST), 5);
-    forecasting.end_counting(|| ());
-    app.forecaster.note(Note::traced(0, 0, app.now));
-    assert_eq!(app.count_forecast(50, &work, FAST), 0);
+    assert_eq!(app.count_forecast(320, &[(site(1), 4000, 2000)], FAST), 320 - 5 - 3);
+}
+
+#[test]
+fn a_launch_while_no_job_runs_forbids_finalizing_once_one_has() {
+    let finalizations = |strays: [bool; 2]| {
+        let forecasting = Forecasting::new(BUDGET);
+        let mut app = App::new(&forecasting);
+        for is_stray in strays {
+            is_stray.then(|| app.launch(0, site(2), 1000, FAST));
+            app.count_forecast(1, &[(site(1), 4000, 2000)], FAST);
+        }
+        assert!(app.count_forecast(10, &[(site(1), 4000, 2000)], FAST) > 0);
+        app.finalizations
+    };
+    assert_eq!([[true, false], [false, true]].map(finalizations), [1, 0]);
 }
 
 #[test]
 fn kernels_that_overlap_on_two_devices_both_count_in_full() {
-    let forecasting = Forecasting::new(true);
+    let forecasting = Forecasting::new(BUDGET);
     let mut forecaster = Forecaster::new(&forecasting);
     forecaster.note(Note::Bound { thread: [0, 0], tag: 256, at: 1 });
     for device in 0..2 {

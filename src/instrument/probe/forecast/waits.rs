@@ -30,11 +30,11 @@ pub fn begin(is_counting: bool) {
 }
 
 /// The wait, if it says anything of the forecasts. A copy is allowed a nanosecond a byte.
-pub fn end(bytes: u64, is_for_all: bool) -> Option<Wait> {
+pub fn end(owner: u64, bytes: u64, is_for_all: bool) -> Option<Wait> {
     let (since, at) = (SINCE.take()?, os::now());
     let mut nanos = (at - since).saturating_sub(bytes);
     if nanos > SLACK_NS {
         nanos = nanos.saturating_sub(delay().saturating_sub(DELAY.get().1));
     }
-    (is_for_all || nanos > SLACK_NS).then_some(Wait { since, at, nanos, is_for_all })
+    (is_for_all || nanos > SLACK_NS).then_some(Wait { owner, since, at, nanos, is_for_all })
 }
