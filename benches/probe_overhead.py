@@ -22,7 +22,6 @@ from support.processes import Process, Rig
 from support.sink import Sink
 
 OPTIONS = {**{way: ["--timing", way] for way in ("auto", "kernels", "events")}, "guard": ["--guard"]}
-WAYS = (*OPTIONS, "cupti", "profiler")
 # For each load: the app's function, and how many users call it at once.
 LOADS = {
     **{name: (name, 1) for name in ("encode", "clips", "mixed", "chat", "compiled", "graph", "unet")},
@@ -34,7 +33,10 @@ WITH_GRAPHS = ("compiled", "graph")
 # Each of several users sends so many in a round, with no pause between them.
 CALLS_OF_A_USER = 2
 # `--timing auto` learns until so many calls in a row are sampled, as a server that is left on has.
-SAMPLED_IN_A_ROW = 8
+SAMPLED_IN_A_ROW, MOST_CALLS_TO_LEARN = 8, 150
+# The other tools cost so much that these rounds show it.
+OTHER_TOOLS, THEIR_ROUNDS = ("cupti", "profiler"), 6
+WAYS = (*OPTIONS, *OTHER_TOOLS)
 FEWEST_ROUNDS = 20
 CONTROL_WITHIN = 0.007
 
@@ -60,11 +62,12 @@ class App:
             each = users.map(lambda seeds: sum(self.call(function, seed) for seed in seeds), seeds_by_user)
             self.rounds.append(sum(each) / sum(map(len, seeds_by_user)))
 
-    def is_sampled(self) -> bool:
-        """Of the calls that have been exported so far."""
+    def is_learning(self) -> bool:
+        """By the calls that have been exported so far."""
         assert self.sink is not None
         jobs = [job for job in self.sink.untaken() if job.trace in self.traces.values()][-SAMPLED_IN_A_ROW:]
-        return [job.attributes.get("gpu.time.method") for job in jobs] == ["sampled"] * SAMPLED_IN_A_ROW
+        sampled = sum(job.attributes.get("gpu.time.method") == "sampled" for job in jobs)
+        return sampled < SAMPLED_IN_A_ROW and len(self.traces) < MOST_CALLS_TO_LEARN
 
     def gpu_times(self) -> dict[int, tuple[str, float | None]]:
         """The method and the figure of each call, by its seed."""
@@ -92,7 +95,7 @@ def start(rig: Rig, ways: list[str], functions: list[str], library: Path) -> dic
 
 def slowdown(app: App, plain: App) -> tuple[float, float, float]:
     """The median over the rounds, and the 95% interval for it that their ranks give."""
-    changes = sorted(ours / theirs - 1 for ours, theirs in zip(app.rounds, plain.rounds, strict=True))
+    changes = sorted(ours / theirs - 1 for ours, theirs in zip(app.rounds, plain.rounds, strict=False))
     edge = max(0, math.floor(len(changes) / 2 - math.sqrt(len(changes))))
     return median(changes), changes[edge], changes[-1 - edge]
 
@@ -140,14 +143,16 @@ def measure(load: str, all_apps: dict[str, App], options: argparse.Namespace, ch
     play_round(list(apps.values()))
     deadline = time.monotonic() + options.learning_seconds
     learners = [app for way, app in apps.items() if way in ("auto", "guard")]
-    while time.monotonic() < deadline and not all(app.is_sampled() for app in learners):
-        play_round(learners)
+    while time.monotonic() < deadline and any(app.is_learning() for app in learners):
+        # All take part, since libraries plan each new size once.
+        play_round([app for way, app in apps.items() if way not in OTHER_TOOLS])
     learnt_from = max((len(app.traces) for app in learners), default=0)
     for app in apps.values():
         app.rounds, app.traces = [], {}
     deadline, plain = time.monotonic() + options.seconds, apps["plain"]
     while not plain.rounds or (time.monotonic() < deadline and not can_tell(apps)):
-        play_round(list(apps.values()))
+        is_early = len(plain.rounds) < THEIR_ROUNDS
+        play_round([app for way, app in apps.items() if is_early or way not in OTHER_TOOLS])
 
     lines = [
         f"{load}: {median(plain.rounds) * 1000:.1f} ms unwatched, in {len(plain.rounds)} rounds,"
@@ -160,7 +165,7 @@ def measure(load: str, all_apps: dict[str, App], options: argparse.Namespace, ch
     for way, app in apps.items():
         if app is not plain:
             # The median hides the few calls that are traced among sampled ones.
-            figures = (*slowdown(app, plain), sum(app.rounds) / sum(plain.rounds) - 1)
+            figures = (*slowdown(app, plain), sum(app.rounds) / sum(plain.rounds[: len(app.rounds)]) - 1)
             lines.append("  {}: {:+.1%} ({:+.1%} to {:+.1%}), and {:+.1%} in sum".format(way, *figures))
         if way == "guard" and "auto" in apps:
             lines.append(

@@ -19,13 +19,13 @@ const COPY: [u32; 16] = [276, 277, 278, 279, 280, 281, 305, 306, 397, 398, 399, 
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shape {
-    /// This function and the three before it.
+    /// This function and the seven before it. With three, attention missed the size of its KV cache.
     pub site: u64,
     /// The same, with all launches by `cuLaunchKernelEx` alike. cuBLAS and cuDNN use that for kernels
     /// which they choose from hundreds by the input's size, so a new size has new sites in known places.
     pub place: u64,
     pub function: u64,
-    /// For a kernel, the threads and newly allocated bytes of those four. For a copy, its bytes.
+    /// For a kernel, the threads and newly allocated bytes of those eight. For a copy, its bytes.
     pub size: u64,
     pub is_graph: bool,
 }
@@ -45,10 +45,10 @@ struct Step {
     size: u64,
 }
 
-const NO_TRAIL: [Step; 3] = [Step { function: 0, fixed_function: 0, size: 0 }; 3];
+const NO_TRAIL: [Step; 8] = [Step { function: 0, fixed_function: 0, size: 0 }; 8];
 
 thread_local! {
-    static TRAIL: Cell<[Step; 3]> = const { Cell::new(NO_TRAIL) };
+    static TRAIL: Cell<[Step; 8]> = const { Cell::new(NO_TRAIL) };
     static ALLOCATED: Cell<u64> = const { Cell::new(0) };
 }
 
@@ -117,9 +117,10 @@ fn hash(value: impl Hash) -> u64 {
 /// Adds a launch to this thread's trail, and returns the shape of the whole.
 fn follow(step: Step) -> Shape {
     let step = Step { size: step.size.saturating_add(ALLOCATED.take()), ..step };
-    let [first, second, third] = TRAIL.get();
-    TRAIL.set([second, third, step]);
-    let steps = [first, second, third, step];
+    let mut steps = TRAIL.get();
+    steps.copy_within(1.., 0);
+    steps[7] = step;
+    TRAIL.set(steps);
     Shape {
         site: hash(steps.map(|step| step.function)),
         place: hash(steps.map(|step| step.fixed_function)),

@@ -123,6 +123,13 @@ fn a_chat_is_learnt_within_35_requests_although_most_lengths_have_new_kernels() 
     assert!(!errors.is_empty() && are_within_5_percent(&errors));
 }
 
+#[test]
+fn of_an_engines_steps_95_percent_are_forecast_within_5_percent() {
+    let errors = errors_in(include_bytes!("../../../../tests/fixtures/h200/batching-shapes.csv.gz"));
+    let missed = errors.iter().filter(|error| error.abs() > 0.05).count();
+    assert!(errors.len() >= 20 && 20 * missed <= errors.len());
+}
+
 /// cuDNN runs one convolution on several streams, whose overlap makes equal clips differ by 8%.
 #[test]
 fn wav2vec2_is_never_forecast() {
