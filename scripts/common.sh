@@ -25,10 +25,23 @@ make_installers() {
     cp "$requirements" "$venv/requirements.txt"
 }
 
+# Prints a Python's version, such as 3.11.
+version_of() {
+    "$1" -c 'import sys; print(*sys.version_info[:2], sep=".")'
+}
+
 # make_venv NAME REQUIREMENTS [PYTHON]: builds $cache/NAME, unless it already has these requirements and that Python.
 make_venv() {
     local venv=$cache/$1
-    cmp -s "$2" "$venv/requirements.txt" && [ "$venv/bin/python" -ef "${3:-$venv/bin/python}" ] && return
+    if cmp -s "$2" "$venv/requirements.txt"; then
+        [ "$venv/bin/python" -ef "${3:-$venv/bin/python}" ] && return
+        # The packages suit any build of the same version.
+        if [ $# = 3 ] && [ -d "$venv/lib/python$(version_of "$3")" ]; then
+            rm -f "$venv"/bin/python{,3,3.*}
+            "$3" -m venv --without-pip "$venv"
+            return
+        fi
+    fi
     make_installers
     echo "Installing $2 into $venv" >&2
     rm -rf "$venv"
