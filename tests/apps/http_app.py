@@ -9,6 +9,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    # On a connection that is used again, the body would wait 40 ms for the head to be acknowledged.
+    disable_nagle_algorithm = True
 
     def answer(self):
         if self.headers["Upgrade"]:
