@@ -1,9 +1,13 @@
 """SGLang's server with a real model on the CPU. Each step also launches a kernel of known length.
 Usage: sglang_app.py ARGUMENTS"""
 
+import gc
 import sys
 
 from spinning import FIXED_MS, TOKEN_MS, spin, start_cuda
+
+# The imports make millions of objects, which Python would search for garbage again and again.
+gc.set_threshold(100_000)
 
 if __name__ == "__main__":
     from sglang.launch_server import run_server
