@@ -16,8 +16,17 @@ for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
 # Each `httpx.get` would load every trusted certificate, which takes far longer than its request.
 ssl.create_default_context = functools.cache(ssl.create_default_context)
 
-# Workers take whole files in turn. These take longest, so they start first.
-LONGEST = ["gradio", "traffic", "install", "soak", "bad_host", "bad_collector", "dashboard", "incidents"]
+# Workers take whole files in turn. The long ones start first, so that all workers end together.
+# Files that compute alternate with files that wait, which keeps the cores busy and not crowded.
+LONGEST = [
+    *("gradio", "traffic", "install", "bad_host", "llm_servers", "bad_collector", "incidents", "soak"),
+    *("guard_admission", "probe", "libraries", "chat", "link", "memory", "guard", "dashboard", "webhook"),
+    *("example", "engines", "finding", "allocators", "metrics", "tagging", "device", "dashboard_use"),
+    *("contention", "doctor", "profile", "stages", "idle", "audio", "running", "browser", "streamlit"),
+    *("calls", "collector", "full_disk", "report", "history", "llama", "inference", "ollama", "output"),
+    *("export_files", "compare", "comfyui", "export_page", "gradio_routes", "socket", "whose_gpu", "top"),
+    *("replay", "workers", "trace_self"),
+]
 NEEDING_ROOT = pytest.StashKey[list]()
 
 
