@@ -101,15 +101,18 @@ struct Finder {
 
 impl Finder {
     fn run(mut self) {
-        let mut changed_at = Instant::now();
+        let (mut changed_at, mut took) = (Instant::now(), Duration::ZERO);
         loop {
-            let pause = (changed_at.elapsed() / 20).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+            // The kernel takes 15 ms to list the sockets of a machine with much memory.
+            let affordable = took * if self.server.is_some() { 200 } else { 30 };
+            let pause = (changed_at.elapsed() / 20).max(affordable).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
             let waiting: Vec<_> = match &self.search.askers {
                 Some(askers) => askers.recv_timeout(pause).into_iter().chain(askers.try_iter()).collect(),
                 None => Vec::new(),
             };
-            let before = self.server;
+            let (before, began) = (self.server, Instant::now());
             self.look();
+            took = began.elapsed();
             drop(waiting);
             changed_at = if self.server == before { changed_at } else { Instant::now() };
             std::thread::sleep(if self.search.askers.is_some() { REST } else { pause });
