@@ -1,7 +1,8 @@
 """What `--guard` saves, with four users and no pause: scripts/bench guard [--real] [--loads NAME...]
 
-Each run begins with a new app and an empty history. With `--real`, the loads `model` and `calm` are a real model; the
-others only allocate and sleep. Without it, all run with PyTorch 2.5's allocator on the driver's double.
+Each run begins with a new app and an empty history. With `--real`, the loads `model` and `calm` are a real
+model; the others only allocate and sleep. Without it, all run with PyTorch 2.5's allocator on the driver's
+double. `calm` gives what the guard costs when there is room for all.
 """
 
 from __future__ import annotations
@@ -68,17 +69,21 @@ def calm_cost(count: int, doubles: Doubles, torch: str) -> str:
     """With room for all, a guarded app and another take turns at the same requests."""
     model = "workloads/long_clips_app.py" if torch == "real" else "attention_app.py"
     with Rig() as plain_rig, Rig() as guarded_rig:
-        apps = [serve(plain_rig, doubles, torch, [], model), serve(guarded_rig, doubles, torch, GUARD, model)]
+        # Sampling would start at another moment in each.
+        ways = ((plain_rig, ["--timing=kernels"]), (guarded_rig, ["--timing=kernels", *GUARD]))
+        apps = [serve(rig, doubles, torch, options, model) for rig, options in ways]
         changes, failed = [], 0
         for turn in range(-1, CALM_TURNS):
-            shares, seconds = peaks(count // CALM_TURNS, *(CLIPS if torch == "real" else SMALL), seed=turn + 1), [0.0, 0.0]
+            shares = peaks(count // CALM_TURNS, *(CLIPS if torch == "real" else SMALL), seed=turn + 1)
+            seconds = [0.0, 0.0]
             for which in (turn % 2, 1 - turn % 2):
                 results, seconds[which] = crowd(apps[which], "recognize", shares)
                 failed += list(results.values()).count(False)
             changes.append(100 * (seconds[1] / seconds[0] - 1))
     # The first turn warms both up.
     change, error = mean(changes[1:]), STUDENT_95 * stdev(changes[1:]) / CALM_TURNS**0.5
-    return f"calm: {failed} failed, and the guard adds {change:+.1f}% ({change - error:+.1f} to {change + error:+.1f})"
+    interval = f"{change - error:+.1f} to {change + error:+.1f}"
+    return f"calm: {failed} failed, and the guard adds {change:+.1f}% ({interval})"
 
 
 def main() -> None:

@@ -125,7 +125,9 @@ def accuracy(app: App, truth: App | None) -> str:
     return f"{methods}; {close:.0%} within 5% of kernels, and {total:+.1%} in sum"
 
 
-def measure(load: str, all_apps: dict[str, App], options: argparse.Namespace, chance: random.Random) -> list[str]:
+def measure(
+    load: str, all_apps: dict[str, App], options: argparse.Namespace, chance: random.Random
+) -> list[str]:
     function, users = LOADS[load]
     # PyTorch has one profiler for a process, so it cannot be around several requests at once.
     apps = {way: app for way, app in all_apps.items() if users == 1 or way != "profiler"}

@@ -20,7 +20,18 @@ ssl.create_default_context = functools.cache(ssl.create_default_context)
 # Files that compute alternate with files that wait, which keeps the cores busy and not crowded.
 LONGEST = [
     *("gradio", "traffic", "install", "bad_host", "llm_servers", "bad_collector", "incidents", "soak"),
-    *("guard_admission", "probe", "libraries", "chat", "link", "memory", "guard", "dashboard", "webhook"),
+    *(
+        "sampling",
+        "guard_admission",
+        "probe",
+        "libraries",
+        "chat",
+        "link",
+        "memory",
+        "guard",
+        "dashboard",
+        "webhook",
+    ),
     *("example", "engines", "finding", "allocators", "metrics", "tagging", "device", "dashboard_use"),
     *("contention", "doctor", "profile", "stages", "idle", "audio", "running", "browser", "streamlit"),
     *("calls", "collector", "full_disk", "report", "history", "llama", "inference", "ollama", "output"),

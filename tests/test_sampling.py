@@ -8,6 +8,7 @@ import pytest
 from support import APPS, TESTS, eventually
 from support.gpu import REAL, assert_exact, run, serve
 from support.prometheus import page_of, values
+from support.recordings import gpuspan
 
 # Kernels and their length in milliseconds: far too many to trace cheaply.
 STORM = (10_000, 0.002)
@@ -101,7 +102,9 @@ def test_wrappers_replace_the_callbacks_until_a_launch_goes_past_them(rig, doubl
 
 
 @pytest.mark.parametrize(("options", "is_wrapped"), [([], "1"), (["--timing", "kernels"], "0")])
-def test_entry_points_are_wrapped_only_where_sampling_may_need_it(rig, doubles, launcher, options, is_wrapped):
+def test_entry_points_are_wrapped_only_where_sampling_may_need_it(
+    rig, doubles, launcher, options, is_wrapped
+):
     app = serve(rig, doubles, "13", options, LAUNCHER=launcher)
     assert_exact(run(app, "plain", 5, 10), 5, 10)
     assert run(app, "is_wrapped", 0, 0).output == is_wrapped
@@ -142,7 +145,10 @@ def test_an_app_that_never_rests_is_sampled_and_still_names_the_blocker(rig, dou
     assert is_enough()
     assert not any("gpuspan.incomplete" in job for job in jobs)
     sampled = [job for job in jobs if method(job) == "sampled"]
-    assert {(job.name, job["gpu.kernel.count"]) for job in sampled} == {("gradio storm_then", 2001), ("gradio plain", 2000)}
+    assert {(job.name, job["gpu.kernel.count"]) for job in sampled} == {
+        ("gradio storm_then", 2001),
+        ("gradio plain", 2000),
+    }
     delayed = [job for job in sampled if job["gpu.wait_ms"] > 100]
     print(len(delayed), "delayed;", *(method(job) for job in jobs))
     assert delayed
@@ -159,8 +165,17 @@ def test_the_cost_is_a_metric_and_falls_with_sampling(rig, doubles):
     run(app, "plain", *STORM)
     [traced] = eventually(overhead)
     assert traced > 0.01
+    lines = gpuspan("doctor", GPUSPAN_DATA_DIR=rig.folder / "data").stdout
+    assert f"slows them by an estimated {100 * traced:.1f}%" in lines
     until_sampled(app)
     eventually(lambda: run(app, "plain", *STORM) and overhead()[0] < traced / 2)
+
+
+@pytest.mark.parametrize("percent", ["-1", "101", "2,5", "nan"])
+def test_a_bad_budget_is_refused_with_the_remedy(percent):
+    done = gpuspan("run", "--overhead", percent, "--", "true")
+    assert done.returncode == 2
+    assert "give a percentage from 0 to 100, as in 2 or 0.5" in done.stderr
 
 
 def test_the_apps_profiler_ends_sampling_for_good(rig, doubles):
