@@ -15,6 +15,7 @@ const MAX_BATCH: usize = 1024;
 /// No true overhead or error is a hundred times the whole.
 const MAX_SHARE: f64 = 100.0;
 const _: () = assert!(wire::EARLIER == crate::model::EARLIER);
+const _: () = assert!(wire::LEAST_JUDGED_NS == crate::model::LEAST_JUDGED_NS);
 
 /// The hook's JSON: `{"at": 1, "began": {...}}`.
 #[derive(Deserialize)]

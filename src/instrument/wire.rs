@@ -14,6 +14,8 @@ use serde::{Deserialize, Serialize};
 /// only ever added, at the end.
 pub const VERSION: u32 = 6;
 pub const MAX_FRAME_BYTES: usize = 1 << 20;
+/// The error of a shorter forecast is given as a share of this, since a few tiny kernels vary by a microsecond.
+pub const LEAST_JUDGED_NS: u64 = 200_000;
 /// The variable that tells the probe where the sidecar listens.
 pub const SOCKET_VARIABLE: &str = "_GPUSPAN_SOCKET";
 

@@ -167,6 +167,9 @@ pub struct Stint {
     pub end: Nanos,
 }
 
+/// The error of a shorter forecast is given as a share of this.
+pub const LEAST_JUDGED_NS: Nanos = 200_000;
+
 /// Of one piece of work.
 pub const MAX_STINTS: usize = 4096;
 

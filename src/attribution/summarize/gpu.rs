@@ -9,7 +9,9 @@ use crate::attribution::gpu_account::{GpuAccount, KernelTotal, NameId};
 use crate::attribution::job::Job;
 use crate::attribution::view::View;
 use crate::attribution::work::Work;
-use crate::model::{Child, ChildSummary, FinishedJob, GpuTime, Nanos, SECOND, TimeMethod, Window, millis};
+use crate::model::{
+    Child, ChildSummary, FinishedJob, GpuTime, LEAST_JUDGED_NS, Nanos, SECOND, TimeMethod, Window, millis,
+};
 use crate::protocol::kernel_name;
 
 const HOUR: Nanos = 3600 * SECOND;
@@ -63,7 +65,7 @@ pub fn add(
     let Some((nanos, method)) = time_ns(view, account, estimate_ns, sources) else { return };
     gpu.time = Some(GpuTime { ms: millis(nanos), method });
     let error = sources.probes.forecast_error().filter(|_| method == TimeMethod::Forecast);
-    gpu.error_ms = error.map(|share| millis(share * nanos));
+    gpu.error_ms = error.map(|share| millis(share * nanos.max(LEAST_JUDGED_NS as f64)));
     gpu.cost = sources.price_per_hour.map(|price| price * nanos / HOUR as f64);
     if !method.lists_kernels() {
         return;

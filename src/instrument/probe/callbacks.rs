@@ -34,7 +34,8 @@ unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *const 
                 && !forecast::calls::on_call(forecasting, outbox, session.tags, id, call, || {
                     control.resume_tracing()
                 });
-            (is_launch && call.site == 0).then(|| note_launch(session, id, call))
+            is_launch
+                .then(|| if call.site == 0 { note_launch(session, id, call) } else { forecasting.end_call() })
         }
     });
 }
@@ -51,7 +52,8 @@ unsafe fn note_launch(session: &Session, id: u32, call: &CallbackData) {
     }
     if tap::IDS.contains(&id) {
         wrapped = match tap::PASSING.take() {
-            Some(tap::Passing::Noted) => return,
+            // If tracing has resumed since, it may be recorded as well.
+            Some(tap::Passing::Noted) => return outbox.count_lost((!forecasting.is_counting()).into()),
             Some(tap::Passing::ToNote(shape)) => Some(shape),
             None => None,
         };
@@ -70,7 +72,7 @@ unsafe fn note_launch(session: &Session, id: u32, call: &CallbackData) {
         at,
         shape,
         forecast,
-        is_traced: forecast.is_none() && forecasting.is_tracing(),
+        is_traced: forecast.is_none() && forecasting.begin_call(),
         is_single: shapes::is_one_kernel(id),
     }));
 }

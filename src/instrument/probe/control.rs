@@ -5,7 +5,6 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Mutex, OnceLock};
-use std::time::Duration;
 
 use crate::buffers::{Buffers, Record};
 use crate::cupti::{Callbacks, Cupti};
@@ -16,9 +15,6 @@ use crate::outbox::Outbox;
 use crate::tap::Tap;
 use crate::tracer::{self, Tracer};
 use crate::wire::{Message, Tracing};
-
-/// Long enough for a launch that was noted as traced to get its record.
-const LAUNCH_TIME: Duration = Duration::from_millis(2);
 
 pub struct Control {
     cupti: OnceLock<Cupti>,
@@ -130,15 +126,11 @@ impl Control {
         }
     }
 
-    /// Switches from tracing launches to counting them.
-    pub fn count_launches(&self) {
+    /// Switches from tracing launches to counting them, and returns whether it did.
+    pub fn count_launches(&self) -> bool {
         let state = os::lock(&self.state);
-        if let Some(tracer) = state.tracer.as_ref().filter(|_| self.forecasting.is_allowed()) {
-            self.forecasting.begin_counting(|| {
-                std::thread::sleep(LAUNCH_TIME);
-                tracer.stop_recording();
-            });
-        }
+        let tracer = state.tracer.as_ref().filter(|_| self.forecasting.is_allowed());
+        tracer.is_some_and(|tracer| self.forecasting.begin_counting(|| tracer.stop_recording()))
     }
 
     /// Rids the app of what tracing has left in CUPTI, and returns whether it tried. Call it while launches
@@ -182,8 +174,8 @@ impl Control {
             tracer::watch_kernels(cupti, subscriber, false);
             // A thread of the app may have switched them on meanwhile.
             if !may_be_alone() {
-                self.tap.is_alone.store(true, SeqCst);
-                self.hear_kernels();
+                tracer::watch_kernels(cupti, subscriber, true);
+                self.tap.is_alone.store(false, SeqCst);
             }
         }
     }

@@ -21,11 +21,12 @@ pub unsafe fn replace(swaps: &[(usize, usize)]) -> usize {
     let mut segments = Vec::<(CString, Range<usize>)>::new();
     // SAFETY: the callback is given the list that it expects.
     unsafe { libc::dl_iterate_phdr(Some(list_segments), ptr::from_mut(&mut segments).cast()) };
-    let (writable, mut replaced) = (writable_ranges(), 0);
     let own = ptr::from_ref(&OWN_DATA).addr();
-    for (name, segment) in segments.into_iter().filter(|(_, segment)| !segment.contains(&own)) {
-        // The handle keeps the library loaded while its data is read.
-        let Some(library) = os::open_library(&name, true) else { continue };
+    // A handle waits until its library is fully loaded, and then keeps it so. Only then is it known what is writable.
+    let pin = |(name, segment): (CString, _)| Some((os::open_library(&name, true)?, segment));
+    let pinned: Vec<_> = segments.into_iter().filter(|(_, it)| !it.contains(&own)).filter_map(pin).collect();
+    let (writable, mut replaced) = (writable_ranges(), 0);
+    for (library, segment) in pinned {
         for range in &writable {
             let part = segment.start.max(range.start)..segment.end.min(range.end);
             // SAFETY: the part is mapped and writable, and the caller vouches for the functions.

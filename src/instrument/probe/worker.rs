@@ -167,8 +167,9 @@ impl Worker {
             control.resume_tracing();
         } else if forecasting.is_tracing() {
             self.report_cost();
-            control.count_launches();
-            self.forecaster.began_counting(os::now());
+            if control.count_launches() {
+                self.forecaster.began_counting(os::now());
+            }
         } else if is_all_reported && self.forecaster.wants_finalizing() && control.finalize_cupti() {
             self.forecaster.finalized();
         }

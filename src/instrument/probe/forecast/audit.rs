@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::table::Forecasts;
 use crate::notes::What;
 use crate::shapes::Shape;
-use crate::wire::Operation;
+use crate::wire::{LEAST_JUDGED_NS, Operation};
 
 /// A work whose forecast is this near bears out all its places.
 const TOLERANCE: f64 = 0.03;
@@ -69,12 +69,10 @@ impl Audit {
         self.works.entry(owner).and_modify(|work| work.ended = Some(at));
     }
 
-    /// Returns false if no work at all is open.
+    /// Returns false if no open work has this tag.
     pub fn launched(&mut self, owner: u64) -> bool {
-        let work = self.works.get_mut(&owner);
-        let is_tagged = work.is_some();
-        work.unwrap_or(&mut self.stray).launches += 1;
-        is_tagged || self.works.values().any(|work| work.ended.is_none())
+        self.works.get_mut(&owner).unwrap_or(&mut self.stray).launches += 1;
+        self.works.contains_key(&owner)
     }
 
     pub fn was_forecast(&mut self, owner: u64, nanos: u64) {
@@ -184,6 +182,7 @@ impl Tally {
                 account.truth += seen.nanos;
             }
         }
+        let total = f64::max(total, LEAST_JUDGED_NS as f64);
         for (place, account) in by_place {
             if error.abs() <= TOLERANCE * total {
                 forecasts.confirm(place, &account.shapes);
@@ -194,6 +193,6 @@ impl Tally {
         self.seen
             .iter()
             .for_each(|(shape, seen)| forecasts.learn(*shape, seen.what, seen.nanos / seen.count));
-        (is_covered && !self.is_counted && total > 0.0).then(|| error / total)
+        (is_covered && !self.is_counted).then_some(error / total)
     }
 }

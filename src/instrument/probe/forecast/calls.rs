@@ -11,8 +11,8 @@ use crate::tags::Tags;
 const BEGIN_CAPTURE: [u32; 6] = [495, 496, 539, 540, 720, 721];
 const END_CAPTURE: [u32; 2] = [497, 498];
 const MAKE_GRAPH: [u32; 6] = [501, 513, 578, 643, 656, 657];
-/// These destroy or update the graph that is their first argument.
-const REPLACE_GRAPH: [u32; 3] = [516, 561, 696];
+/// These destroy or change the graph that is their first argument.
+const REPLACE_GRAPH: [u32; 9] = [516, 561, 696, 538, 692, 562, 586, 650, 714];
 const LAUNCH_GRAPH: [u32; 3] = [514, 515, 819];
 /// The waits for a context or a stream.
 const WAIT_FOR_ALL: [u32; 4] = [17, 126, 440, 800];
@@ -102,6 +102,11 @@ mod tests {
             CUPTI_DRIVER_TRACE_CBID_cuGraphExecDestroy,
             CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate,
             CUPTI_DRIVER_TRACE_CBID_cuGraphExecUpdate_v2,
+            CUPTI_DRIVER_TRACE_CBID_cuGraphExecKernelNodeSetParams,
+            CUPTI_DRIVER_TRACE_CBID_cuGraphExecKernelNodeSetParams_v2,
+            CUPTI_DRIVER_TRACE_CBID_cuGraphExecMemcpyNodeSetParams,
+            CUPTI_DRIVER_TRACE_CBID_cuGraphExecChildGraphNodeSetParams,
+            CUPTI_DRIVER_TRACE_CBID_cuGraphNodeSetEnabled,
             CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch,
             CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch_ptsz,
             CUPTI_DRIVER_TRACE_CBID_cuCtxSynchronize,
@@ -109,7 +114,7 @@ mod tests {
             CUPTI_DRIVER_TRACE_CBID_cuStreamSynchronize_ptsz,
             CUPTI_DRIVER_TRACE_CBID_cuEventSynchronize,
         ];
-        let graphs = [&BEGIN_CAPTURE[..4], &END_CAPTURE, &MAKE_GRAPH, &REPLACE_GRAPH].concat();
+        let graphs = [&BEGIN_CAPTURE[..4], &END_CAPTURE, &MAKE_GRAPH, &REPLACE_GRAPH[..8]].concat();
         let ours = [&graphs[..], &LAUNCH_GRAPH[..2], &WAIT_FOR_ALL[..3], &[WAIT_FOR_EVENT]].concat();
         assert_eq!(ours, theirs.map(|id| id as u32));
     }

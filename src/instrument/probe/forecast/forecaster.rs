@@ -83,7 +83,7 @@ impl<'a> Forecaster<'a> {
                 self.counted.push(note);
             }
             Note::Launched(launch) => {
-                // The gate holds back only jobs, so CUPTI could be finalized under a launch that needs none.
+                // The gate holds only the threads of jobs, so CUPTI could be finalized under this one.
                 // Before the first job, it is the app that loads its model.
                 if !self.audit.launched(owner_of(launch.tag)) && self.has_served {
                     self.forecasting.forbid_finalizing();

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use crate::notes::What;
 
-/// About 8 MiB. A graph that finds no room is always traced.
+/// About 8 MiB. The graph that was traced longest ago makes room, as it may be gone.
 const MAX_NODES: usize = 262_144;
 
 #[derive(Clone, Copy)]
@@ -30,11 +30,18 @@ pub struct Graphs {
 }
 
 impl Graphs {
+    /// False for one that is too large by itself.
     pub fn has_room(&self, site: u64) -> bool {
-        self.graphs.get(&site).map_or(self.nodes < MAX_NODES, |graph| !graph.is_cut)
+        self.graphs.get(&site).is_none_or(|graph| !graph.is_cut)
     }
 
     pub fn ran(&mut self, site: u64, launched: u64, node: Node) {
+        if self.nodes >= MAX_NODES {
+            let others = self.graphs.iter().filter(|(other, _)| **other != site);
+            let oldest = others.min_by_key(|(_, graph)| graph.latest_launched).map(|(other, _)| *other);
+            let gone = oldest.and_then(|oldest| self.graphs.remove(&oldest));
+            self.nodes -= gone.map_or(0, |graph| graph.nodes.len() + graph.latest.len());
+        }
         let graph = self.graphs.entry(site).or_default();
         if std::mem::replace(&mut graph.latest_launched, launched) != launched && !graph.latest.is_empty() {
             // A launch that was cut short when tracing stopped must not stand for the graph.
@@ -44,7 +51,7 @@ impl Graphs {
             self.nodes -= graph.latest.len();
             graph.latest.clear();
         }
-        graph.is_cut |= self.nodes >= MAX_NODES && graph.nodes.is_empty();
+        graph.is_cut |= graph.latest.len() >= MAX_NODES / 2;
         if !graph.is_cut {
             graph.latest.push(node);
             self.nodes += 1;
@@ -60,5 +67,21 @@ impl Graphs {
             Some(_) => Node { nanos: (node.nanos as f64 * stretch).round() as u64, ..*node },
             None => *node,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn old_graphs_make_room_for_new_ones() {
+        let mut graphs = Graphs::default();
+        let node = Node { what: What { device: 0, name: Some(0) }, detail: 0, nanos: 10 };
+        for launched in 0..400 {
+            (0..1000).for_each(|_| graphs.ran(launched / 2, launched + 1, node));
+        }
+        assert!(graphs.nodes <= MAX_NODES);
+        assert_eq!([0, 199].map(|site| graphs.nodes(site, 1e4).count()), [0, 1000]);
     }
 }

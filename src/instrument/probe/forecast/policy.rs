@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use super::audit::Finding;
 use super::cost::{Costs, Way};
+use crate::wire::LEAST_JUDGED_NS;
 
 /// Forecasts are used only while their error is known to be within this.
 const MAX_ERROR: f64 = 0.05;
@@ -52,7 +53,7 @@ impl Policy {
     }
 
     pub fn hear(&mut self, finding: Finding) {
-        let Finding { operations, error, .. } = finding;
+        let Finding { operations, busy, error, .. } = finding;
         if operations == 0 {
             return;
         }
@@ -64,6 +65,8 @@ impl Policy {
         if error.is_none_or(|error| error.abs() > MAX_ERROR) {
             self.tally = Tally::default();
         }
+        // A work that is too short to miss by much says nothing of the others.
+        let error = error.filter(|_| busy >= LEAST_JUDGED_NS);
         self.errors.extend(error.map(|error| (error.abs().min(WORST_COUNTED), operations)));
         while self.errors.len() > *ERRORS.end()
             || self.errors.len() > *ERRORS.start()

@@ -1,8 +1,10 @@
 //! The state of forecasting that the app's threads share with the worker: whether launches are traced
 //! or only counted, and what has been learnt of them.
 
+use std::cell::Cell;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
@@ -15,6 +17,12 @@ use crate::shapes::{self, Shape};
 const TRACING: u8 = 0;
 const COUNTING: u8 = 1;
 const SWITCHING: u8 = 2;
+/// A launch takes microseconds, unless it waits for the device.
+const PATIENCE_MS: u64 = 20;
+
+thread_local! {
+    static IS_IN_CALL: Cell<bool> = const { Cell::new(false) };
+}
 
 #[derive(Default)]
 pub struct Forecasting {
@@ -25,6 +33,7 @@ pub struct Forecasting {
     mode: AtomicU8,
     is_allowed: AtomicBool,
     is_finalizing_unsafe: AtomicBool,
+    traced_calls: AtomicU64,
     open_captures: AtomicU64,
     /// A number for each graph, by its handle, which the driver will use again. And the last number.
     graphs: Mutex<(FxHashMap<usize, u64>, u64)>,
@@ -68,8 +77,36 @@ impl Forecasting {
         Some(changed)
     }
 
-    pub fn begin_counting(&self, stop_recording: impl FnOnce()) {
-        self.switch(TRACING, COUNTING, stop_recording);
+    /// Records go off only once every launch that was noted as traced has got its own. Returns whether they did.
+    pub fn begin_counting(&self, stop_recording: impl FnOnce()) -> bool {
+        if self.mode.compare_exchange(TRACING, SWITCHING, SeqCst, SeqCst).is_err() {
+            return false;
+        }
+        let is_clear = (0..PATIENCE_MS).any(|waited| {
+            std::thread::sleep(Duration::from_millis(waited.min(1)));
+            self.traced_calls.load(SeqCst) == 0
+        });
+        is_clear.then(stop_recording);
+        self.mode.store(if is_clear { COUNTING } else { TRACING }, SeqCst);
+        is_clear
+    }
+
+    /// Whether the launch that this thread is making is traced. If so, it stays so until [`Self::end_call`].
+    pub fn begin_call(&self) -> bool {
+        if !IS_IN_CALL.replace(true) {
+            self.traced_calls.fetch_add(1, SeqCst);
+        }
+        let is_traced = self.is_tracing();
+        if !is_traced {
+            self.end_call();
+        }
+        is_traced
+    }
+
+    pub fn end_call(&self) {
+        if IS_IN_CALL.take() {
+            self.traced_calls.fetch_sub(1, SeqCst);
+        }
     }
 
     /// `None` if launches are no longer counted. Tracing cannot resume until `change` returns.

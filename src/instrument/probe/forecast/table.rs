@@ -16,10 +16,11 @@ const MAX_POINTS: usize = 262_144;
 const SAME_SIZE: f64 = 1.03;
 /// A site is asked only within this ratio of a size that it knows, since its place has seen more.
 const NEAR: f64 = 1.25;
-/// How far past the known sizes the others reach.
-const REACH: f64 = 2.0;
-/// Sizes that are closer than this say nothing of the slope.
-const SLOPE_SPAN: f64 = 1.3;
+/// Past its ends, a curve reaches as far again as it spans, within these ratios.
+const LEAST_REACH: f64 = 1.05;
+const MOST_REACH: f64 = 2.0;
+/// A shorter kernel does not fill the device, so its size hardly matters.
+const TINY_NS: f64 = 4000.0;
 /// A point is the mean of about this many works.
 const MEMORY: u8 = 4;
 /// How many works must bear a place out after its first miss. Each further miss doubles it.
@@ -74,9 +75,11 @@ impl Curve {
             _ if above == self.points.len() => (last, first),
             _ => return Some(on_line(self.points[above - 1], self.points[above], size)),
         };
-        let rises = last.nanos > first.nanos && ratio(first.size, last.size) > SLOPE_SPAN;
-        let nanos = if rises { on_line(end, other_end, size).max(end.nanos / REACH) } else { end.nanos };
-        (ratio(end.size, size) <= REACH).then_some(nanos)
+        let least = if end.nanos < TINY_NS { MOST_REACH } else { LEAST_REACH };
+        let reach = ratio(first.size, last.size).clamp(least, MOST_REACH);
+        let rises = last.nanos > first.nanos;
+        let nanos = if rises { on_line(end, other_end, size).max(end.nanos / reach) } else { end.nanos };
+        (ratio(end.size, size) <= reach).then_some(nanos)
     }
 
     fn is_refuted(&self) -> bool {
@@ -179,6 +182,7 @@ mod tests {
         let known = [600, 1100, 4000, 6500, 10_000].map(|size| nanos(size).unwrap());
         assert_eq!(known, [30.0, 60.0, 300.0, 375.0, 500.0]);
         assert_eq!([400, 19_000].map(nanos), [None; 2]);
+        assert_eq!(taught(&[(1000, 50_000.0)]).get(shape(1, 1100)), None);
     }
 
     #[test]

@@ -84,9 +84,9 @@ fn site(site: u64) -> Shape {
     Shape { site, place: site, function: site, size: 1000, is_graph: false }
 }
 
-/// The errors of those requests of an H200's record that are forecast. Its columns are the request, some
-/// of a shape's keys, and its size, count and length.
-fn errors_in(packed: &[u8]) -> Vec<f64> {
+/// The requests of an H200's record. Its columns are the request, some of a shape's keys, and its size,
+/// count and length.
+fn requests_in(packed: &[u8]) -> Vec<Vec<(Shape, u64, u64)>> {
     let mut text = String::new();
     flate2::read::GzDecoder::new(packed).read_to_string(&mut text).unwrap();
     let number = |field: &str| field.parse().unwrap();
@@ -99,12 +99,14 @@ fn errors_in(packed: &[u8]) -> Vec<f64> {
         }
         _ => panic!("{row:?}"),
     };
+    rows.chunk_by(|a, b| a[0] == b[0]).map(|request| request.iter().map(launches).collect()).collect()
+}
 
+/// The errors of those that are forecast.
+fn errors_in(packed: &[u8]) -> Vec<f64> {
     let forecasting = Forecasting::new(BUDGET);
     let mut app = App::new(&forecasting);
-    let requests = rows.chunk_by(|a, b| a[0] == b[0]);
-    let run = |request: &[_]| app.run(&request.iter().map(launches).collect::<Vec<_>>(), FAST);
-    requests.filter_map(run).collect()
+    requests_in(packed).iter().filter_map(|request| app.run(request, FAST)).collect()
 }
 
 fn are_within_5_percent(errors: &[f64]) -> bool {
@@ -118,9 +120,19 @@ fn gpt2s_requests_of_all_lengths_are_forecast_within_5_percent() {
 }
 
 #[test]
-fn a_chat_is_learnt_within_35_requests_although_most_lengths_have_new_kernels() {
-    let errors = errors_in(include_bytes!("../../../../tests/fixtures/h200/qwen2-shapes.csv.gz"));
-    assert!(!errors.is_empty() && are_within_5_percent(&errors));
+fn after_25_chats_most_new_lengths_have_a_forecast_within_5_percent() {
+    // With this budget, all are traced and learnt from.
+    let forecasting = Forecasting::new(Some(1.0));
+    let (mut app, mut errors) = (App::new(&forecasting), Vec::new());
+    let requests = requests_in(include_bytes!("../../../../tests/fixtures/h200/qwen2-shapes.csv.gz"));
+    for (number, request) in requests.iter().enumerate() {
+        let each =
+            request.iter().map(|(shape, count, _)| Some(forecasting.forecast(*shape)?.nanos * *count as f64));
+        let truth: u64 = request.iter().map(|(_, count, nanos)| count * nanos).sum();
+        errors.extend(each.sum::<Option<f64>>().filter(|_| number >= 25).map(|it| it / truth as f64 - 1.0));
+        app.run(request, FAST);
+    }
+    assert!(requests.len() == 35 && errors.len() >= 8 && are_within_5_percent(&errors));
 }
 
 #[test]
@@ -206,6 +218,26 @@ fn a_kernel_whose_length_depends_on_its_data_is_always_traced() {
 }
 
 #[test]
+fn a_tiny_work_that_varies_does_not_keep_the_rest_traced() {
+    let forecasting = Forecasting::new(BUDGET);
+    let mut app = App::new(&forecasting);
+    let round = |round: u64| {
+        app.run(&[(site(2), 1, 2000 + 600 * (round % 3))], FAST);
+        app.count_forecast(1, &[(site(1), 4000, 2000)], FAST)
+    };
+    assert_eq!((0..20).map(round).sum::<usize>(), 15);
+}
+
+#[test]
+fn records_stay_on_under_a_launch_that_is_being_traced() {
+    let forecasting = Forecasting::new(BUDGET);
+    assert!(forecasting.begin_call());
+    assert!(!forecasting.begin_counting(|| panic!()) && forecasting.is_tracing());
+    forecasting.end_call();
+    assert!(forecasting.begin_counting(|| ()) && !forecasting.begin_call());
+}
+
+#[test]
 fn cupti_is_finalized_ever_more_rarely() {
     let (forecasting, work) = (Forecasting::new(BUDGET), [(site(1), 400, 2000)]);
     let mut app = App::new(&forecasting);
@@ -224,7 +256,7 @@ fn forecasts_are_checked_again_after_a_hundred_streaks() {
 }
 
 #[test]
-fn a_launch_while_no_job_runs_forbids_finalizing_once_one_has() {
+fn an_untagged_launch_after_the_first_job_forbids_finalizing() {
     let finalizations = |strays: [bool; 2]| {
         let forecasting = Forecasting::new(BUDGET);
         let mut app = App::new(&forecasting);
