@@ -4,6 +4,7 @@ As it is imported, Gradio writes type stubs for editors, and Python keeps search
 garbage. Both are left out here. The example's test covers a plain `import gradio`.
 """
 
+import functools
 import gc
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
@@ -37,3 +38,15 @@ finally:
 # `launch()` ends the app unless its page answers within 3 s, which on a busy machine it may not.
 _url_ok = gr.networking.url_ok
 gr.networking.url_ok = lambda url: any(_url_ok(url) for _ in range(10))
+
+# Gradio 6 looks at its idle queue a thousand times a second, which takes 7% of a core for each app.
+_init_queue = gr.queueing.Queue.__init__
+
+
+@functools.wraps(_init_queue)
+def _init_calmer_queue(queue, *args, **kwargs):
+    _init_queue(queue, *args, **kwargs)
+    queue.sleep_when_free = max(queue.sleep_when_free, 0.005)
+
+
+gr.queueing.Queue.__init__ = _init_calmer_queue
