@@ -150,7 +150,12 @@ impl Finder {
         let is_same = sockets.len() == self.sockets.len()
             && sockets.keys().all(|inode| self.sockets.contains_key(inode));
         let are_alive = self.listeners.iter().all(|listener| processes::parent_of(listener.pid()).is_some());
-        if is_same && are_alive && (self.server.is_some() || self.searched_at.elapsed() < SEARCH_AGAIN) {
+        // Other programs' sockets come and go, and cannot matter while the named port is served.
+        let is_served = self.search.whereabouts.is_fixed()
+            && self.server.is_some()
+            && self.listeners.iter().all(|listener| sockets.contains_key(&listener.inode));
+        let is_settled = is_served || is_same;
+        if is_settled && are_alive && (self.server.is_some() || self.searched_at.elapsed() < SEARCH_AGAIN) {
             return;
         }
         self.searched_at = Instant::now();
