@@ -18,26 +18,13 @@ ssl.create_default_context = functools.cache(ssl.create_default_context)
 
 # Workers take whole files in turn. The long ones start first, so that all workers end together.
 # Files that compute alternate with files that wait, which keeps the cores busy and not crowded.
-LONGEST = [
-    *("gradio", "traffic", "install", "bad_host", "llm_servers", "bad_collector", "incidents", "soak"),
-    *(
-        "sampling",
-        "guard_admission",
-        "probe",
-        "libraries",
-        "chat",
-        "link",
-        "memory",
-        "guard",
-        "dashboard",
-        "webhook",
-    ),
-    *("example", "engines", "finding", "allocators", "metrics", "tagging", "device", "dashboard_use"),
-    *("contention", "doctor", "profile", "stages", "idle", "audio", "running", "browser", "streamlit"),
-    *("calls", "collector", "full_disk", "report", "history", "llama", "inference", "ollama", "output"),
-    *("export_files", "compare", "comfyui", "export_page", "gradio_routes", "socket", "whose_gpu", "top"),
-    *("replay", "workers", "trace_self"),
-]
+LONGEST = """
+    gradio traffic install bad_host llm_servers bad_collector incidents soak sampling guard_admission
+    probe libraries chat link memory guard dashboard webhook explain example engines finding allocators
+    metrics tagging device dashboard_use contention doctor profile stages idle audio running browser
+    streamlit calls collector full_disk report history llama inference ollama output export_files compare
+    comfyui export_page gradio_routes socket whose_gpu top replay workers trace_self
+""".split()  # noqa: SIM905
 NEEDING_ROOT = pytest.StashKey[list]()
 
 
@@ -64,9 +51,17 @@ def rig():
         yield rig
 
 
-@pytest.fixture
-def page():
+@pytest.fixture(scope="module")
+def browser():
     # Only the environments that run browser tests have Playwright.
+    from support.browser import open_browser
+
+    with open_browser():
+        yield
+
+
+@pytest.fixture
+def page(browser):
     from support.browser import open_page
 
     with open_page() as page:

@@ -32,7 +32,7 @@ def call(*command, cwd, **environment):
     settings = {"CARGO_BUILD_BUILD_DIR": CACHE / "cargo", "CARGO_TARGET_DIR": Path(cwd, "target")}
     done = subprocess.run(
         # The compiler's threads would otherwise crowd out the tests that run beside it.
-        ["nice", *map(str, command)],
+        ["nice", "-n", "4", *map(str, command)],
         cwd=cwd,
         env=os.environ | settings | environment,
         capture_output=True,

@@ -13,13 +13,29 @@ FLAGS = [
 ]
 
 
+_running = []
+
+
 @contextlib.contextmanager
-def open_page(**options):
+def open_browser():
+    """The one that is open already, if any: a start takes as long as most tests."""
+    if _running:
+        yield _running[0]
+        return
     chromium = shutil.which("chromium")
     assert chromium, "Chromium is missing. Run scripts/setup."
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-        page = browser.new_page(**options)
+        _running.append(playwright.chromium.launch(executable_path=chromium, args=FLAGS))
+        try:
+            yield _running[0]
+        finally:
+            _running.pop().close()
+
+
+@contextlib.contextmanager
+def open_page(**options):
+    """Each has its own cookies and storage."""
+    with open_browser() as browser, browser.new_context(**options) as context:
+        page = context.new_page()
         page.set_default_timeout(60_000)
         yield page
-        browser.close()
