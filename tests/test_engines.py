@@ -53,6 +53,8 @@ def spent_ms(app):
     ordered = httpx.get(f"{app.url}/spent")
     # By the time that this request is exported, the recording has all that went before it.
     take(app, ordered)
+    # It reaches the file within a second.
+    time.sleep(1.5 * app.is_real)
     return busy_ms(app.recording) if app.is_real else ordered.json()
 
 
