@@ -56,9 +56,12 @@ LOADS = {
 }
 
 
+def model_app(torch: str) -> str:
+    return "workloads/long_clips_app.py" if torch == "real" else "attention_app.py"
+
+
 def play(run: Run, count: int, doubles: Doubles, torch: str) -> str:
-    model = "workloads/long_clips_app.py" if torch == "real" else "attention_app.py"
-    name = model if run.function == "recognize" else "memory_app.py"
+    name = model_app(torch) if run.function == "recognize" else "memory_app.py"
     with Rig() as rig:
         app = serve(rig, doubles, torch, run.options, name, **run.environment)
         results, seconds = crowd(app, run.function, peaks(count, *run.sizes))
@@ -67,11 +70,10 @@ def play(run: Run, count: int, doubles: Doubles, torch: str) -> str:
 
 def calm_cost(count: int, doubles: Doubles, torch: str) -> str:
     """With room for all, a guarded app and another take turns at the same requests."""
-    model = "workloads/long_clips_app.py" if torch == "real" else "attention_app.py"
     with Rig() as plain_rig, Rig() as guarded_rig:
         # Sampling would start at another moment in each.
         ways = ((plain_rig, ["--timing=kernels"]), (guarded_rig, ["--timing=kernels", *GUARD]))
-        apps = [serve(rig, doubles, torch, options, model) for rig, options in ways]
+        apps = [serve(rig, doubles, torch, options, model_app(torch)) for rig, options in ways]
         changes, failed = [], 0
         for turn in range(-1, CALM_TURNS):
             shares = peaks(count // CALM_TURNS, *(CLIPS if torch == "real" else SMALL), seed=turn + 1)

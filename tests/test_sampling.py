@@ -139,7 +139,7 @@ def test_an_app_that_never_rests_is_sampled_and_still_names_the_blocker(rig, dou
         while not is_enough() and time.monotonic() < deadline:
             jobs.append(run(app, *order))
 
-    # Two users of each function keep a job open at all times.
+    # Each user waits for its span, but there are four, so their jobs overlap.
     with ThreadPoolExecutor(4) as users:
         list(users.map(lambda order: use(*order), [("storm_then", 2000, 300), ("plain", 2000, 0.002)] * 2))
     assert is_enough()
