@@ -3,35 +3,44 @@
 Copies of one app take turns on the same cores, and each round's times are compared. A round gives every copy
 the same fresh input. A second unwatched copy is the control: a load is measured until that reads 0 closely
 enough to tell a small cost, or until its time is up.
+
+--profile also samples the stacks of the app's own threads. That says where a cost lies, and a noisy host
+disturbs it less, since it slows all parts of a process alike.
 """
 
 import argparse
+import json
 import math
+import os
 import random
 import subprocess
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
 from statistics import median
 
 import httpx
 from support import APPS, app_command, eventually, free_port
 from support.processes import Process, Rig
-from support.sink import Sink
+from support.sink import Sink, Span
 
 OPTIONS = {**{way: ["--timing", way] for way in ("auto", "kernels", "events")}, "guard": ["--guard"]}
-# For each load: the app's function, and how many users call it at once.
+# For each load: the app's function, how many users call it at once, and how often each does in a round.
 LOADS = {
-    **{name: (name, 1) for name in ("encode", "clips", "mixed", "chat", "compiled", "graph", "unet")},
-    "users": ("chat", 4),
-    "batching": ("batching", 4),
+    **{name: (name, 1, 1) for name in ("encode", "clips", "mixed", "chat", "compiled", "graph", "unet")},
+    "users": ("chat", 4, 2),
+    "batching": ("batching", 4, 2),
+    # Blockers can be compared only while every copy has its requests in the same order.
+    "crowd": ("crowd", 4, 1),
 }
 # These get apps of their own, since a graph changes how the rest of its process is watched.
 WITH_GRAPHS = ("compiled", "graph")
-# Each of several users sends so many in a round, with no pause between them.
-CALLS_OF_A_USER = 2
+# Users begin a round so far apart. None pauses between its calls.
+USERS_APART_SECONDS = 0.02
+DELAYED_MS = 100
 # `--timing auto` learns until so many calls in a row are sampled, as a server that is left on has.
 SAMPLED_IN_A_ROW, MOST_CALLS_TO_LEARN = 8, 150
 # The other tools cost so much that these rounds show it.
@@ -41,7 +50,7 @@ FEWEST_ROUNDS = 20
 CONTROL_WITHIN = 0.007
 
 
-@dataclass
+@dataclass(eq=False)
 class App:
     process: Process
     client: httpx.Client
@@ -58,9 +67,18 @@ class App:
         return float(answer.json()["duration"])
 
     def play(self, function: str, seeds_by_user: list[list[int]]) -> None:
+        def user(place: int, seeds: list[int]) -> float:
+            time.sleep(place * USERS_APART_SECONDS)
+            return sum(self.call(function, seed) for seed in seeds)
+
         with ThreadPoolExecutor(len(seeds_by_user)) as users:
-            each = users.map(lambda seeds: sum(self.call(function, seed) for seed in seeds), seeds_by_user)
+            each = users.map(user, range(len(seeds_by_user)), seeds_by_user)
             self.rounds.append(sum(each) / sum(map(len, seeds_by_user)))
+
+    def cpu_by_part(self) -> Counter[str]:
+        """Samples of its stacks since the last call."""
+        answer = self.client.post("/gradio_api/run/cpu_by_part", json={"data": [0]}).raise_for_status()
+        return Counter(json.loads(answer.json()["data"][0]))
 
     def is_learning(self) -> bool:
         """By the calls that have been exported so far."""
@@ -69,21 +87,36 @@ class App:
         sampled = sum(job.attributes.get("gpu.time.method") == "sampled" for job in jobs)
         return sampled < SAMPLED_IN_A_ROW and len(self.traces) < MOST_CALLS_TO_LEARN
 
-    def gpu_times(self) -> dict[int, tuple[str, float | None]]:
-        """The method and the figure of each call, by its seed."""
+    def jobs(self) -> dict[int, Span]:
+        """By their seeds."""
         assert self.sink is not None
         sink, wanted = self.sink, set(self.traces.values())
         eventually(lambda: wanted <= {job.trace for job in sink.untaken()})
-        jobs = {job.trace: job.attributes for job in sink.untaken()}
-        figures = ((seed, jobs[trace]) for seed, trace in self.traces.items())
-        return {seed: (job.get("gpu.time.method", "none"), job.get("gpu.time_ms")) for seed, job in figures}
+        jobs = {job.trace: job for job in sink.untaken()}
+        return {seed: jobs[trace] for seed, trace in self.traces.items()}
+
+    def gpu_times(self) -> dict[int, tuple[str, float | None]]:
+        """The method and the figure of each call, by its seed."""
+        jobs = ((seed, job.attributes) for seed, job in self.jobs().items())
+        return {seed: (job.get("gpu.time.method", "none"), job.get("gpu.time_ms")) for seed, job in jobs}
+
+    def blocker(self, job: Span) -> int | None:
+        """The seed of the call that the job waited for longest."""
+        trace = job.attributes.get("gpu.wait.blocker.trace_id")
+        return next((seed for seed, its in self.traces.items() if its == trace), None)
 
 
-def start(rig: Rig, ways: list[str], functions: list[str], library: Path) -> dict[str, App]:
+def compile_library(name: str, folder: Path) -> Path:
+    library, source = folder / f"{name}.so", APPS / f"workloads/{name}.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl", "-lrt"], check=True)
+    return library
+
+
+def start(rig: Rig, ways: list[str], functions: list[str], cupti: Path, stacks: Path) -> dict[str, App]:
     apps = {}
     for way in ("plain", "control", *ways):
-        port, watcher = free_port(), {"cupti": library, "profiler": "profiler"}.get(way, "none")
-        command = app_command("workloads/app.py", port, watcher, *functions)
+        port, watcher = free_port(), {"cupti": cupti, "profiler": "profiler"}.get(way, "none")
+        command = app_command("workloads/app.py", port, watcher, stacks, *functions)
         if way in OPTIONS:
             process = rig.gpuspan("run", "--upstream", port, *OPTIONS[way], "--", *command)
             url, sink = process.url, process.sink
@@ -125,32 +158,58 @@ def accuracy(app: App, truth: App | None) -> str:
     return f"{methods}; {close:.0%} within 5% of kernels, and {total:+.1%} in sum"
 
 
+def profile(app: App) -> str:
+    samples = app.cpu_by_part()
+    own = samples.pop("app", 0)
+    shares = (f"{part} {count / own:.1%}" for part, count in sorted(samples.items()))
+    return f"beside the {own} samples in the app's own code: {', '.join(shares) or 'none'}"
+
+
+def blockers(app: App, truth: App) -> str:
+    """Of the calls that were delayed with every kernel recorded, for how many it names the same blocker."""
+    ours, exact = app.jobs(), truth.jobs()
+    delayed = [seed for seed, job in exact.items() if job.attributes.get("gpu.wait_ms", 0) > DELAYED_MS]
+    same = sum(app.blocker(ours[seed]) == truth.blocker(exact[seed]) for seed in delayed)
+    return f"{len(delayed)} waited over {DELAYED_MS} ms for the GPU, and {same} of them name the same blocker"
+
+
 def measure(
     load: str, all_apps: dict[str, App], options: argparse.Namespace, chance: random.Random
 ) -> list[str]:
-    function, users = LOADS[load]
+    function, users, calls = LOADS[load]
     # PyTorch has one profiler for a process, so it cannot be around several requests at once.
     apps = {way: app for way, app in all_apps.items() if users == 1 or way != "profiler"}
-    calls = CALLS_OF_A_USER if users > 1 else 1
+
+    def draw_seeds() -> list[list[int]]:
+        return [[chance.randrange(1 << 40) for _ in range(calls)] for _ in range(users)]
 
     def play_round(players: list[App]) -> None:
-        seeds = [[chance.randrange(1 << 40) for _ in range(calls)] for _ in range(users)]
+        seeds = draw_seeds()
         for app in chance.sample(players, len(players)):
             app.play(function, seeds)
 
     for app in apps.values():
-        # One more core is for the probe's thread and CUPTI's.
-        app.call("pin", users + 1)
+        app.call("pin", os.cpu_count() or 1)
         app.traces = {}
-    play_round(list(apps.values()))
     deadline = time.monotonic() + options.learning_seconds
     learners = [app for way, app in apps.items() if way in ("auto", "guard")]
-    while time.monotonic() < deadline and any(app.is_learning() for app in learners):
-        # All take part, since libraries plan each new size once.
-        play_round([app for way, app in apps.items() if way not in OTHER_TOOLS])
+    others = [app for app in apps.values() if app not in learners]
+    while True:
+        seeds = draw_seeds()
+        for app in learners:
+            app.play(function, seeds)
+        # Libraries plan each new size once, so all must meet the same ones. These may share the GPU for it.
+        with ThreadPoolExecutor(len(others)) as pool:
+            list(pool.map(App.play, others, repeat(function), repeat(seeds)))
+        if time.monotonic() > deadline or not any(app.is_learning() for app in learners):
+            break
     learnt_from = max((len(app.traces) for app in learners), default=0)
     for app in apps.values():
+        # One more core is for the probe's thread and CUPTI's.
+        app.call("pin", users + 1)
         app.rounds, app.traces = [], {}
+        if options.profile:
+            app.cpu_by_part()
     deadline, plain = time.monotonic() + options.seconds, apps["plain"]
     while not plain.rounds or (time.monotonic() < deadline and not can_tell(apps)):
         is_early = len(plain.rounds) < THEIR_ROUNDS
@@ -169,12 +228,16 @@ def measure(
             # The median hides the few calls that are traced among sampled ones.
             figures = (*slowdown(app, plain), sum(app.rounds) / sum(plain.rounds[: len(app.rounds)]) - 1)
             lines.append("  {}: {:+.1%} ({:+.1%} to {:+.1%}), and {:+.1%} in sum".format(way, *figures))
+        if options.profile and way != "plain":
+            lines.append(f"    {profile(app)}")
         if way == "guard" and "auto" in apps:
             lines.append(
                 "    against auto: {:+.1%} ({:+.1%} to {:+.1%})".format(*slowdown(app, apps["auto"]))
             )
         if way in ("auto", "events"):
             lines.append(f"    {accuracy(app, apps.get('kernels'))}")
+            if users > 1 and "kernels" in apps:
+                lines.append(f"    {blockers(app, apps['kernels'])}")
     return lines
 
 
@@ -184,14 +247,14 @@ def main() -> None:
     parser.add_argument("--ways", nargs="*", choices=WAYS, default=list(WAYS))
     parser.add_argument("--seconds", type=float, default=120, help="the longest that one load is measured")
     parser.add_argument("--learning-seconds", type=float, default=60, help="and that it is learnt before")
+    parser.add_argument("--profile", action="store_true")
     options, chance = parser.parse_args(), random.Random(1)
     with Rig() as rig:
-        library, source = rig.folder / "plain_cupti.so", APPS / "workloads/plain_cupti.c"
-        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+        libraries = [compile_library(name, rig.folder) for name in ("plain_cupti", "stacks")]
         functions = defaultdict(set)
         for load in options.loads:
             functions[load in WITH_GRAPHS].add(LOADS[load][0])
-        groups = {key: start(rig, options.ways, sorted(names), library) for key, names in functions.items()}
+        groups = {key: start(rig, options.ways, sorted(its), *libraries) for key, its in functions.items()}
         for apps in groups.values():
             for app in apps.values():
                 app.process.wait_for("public link", seconds=600)

@@ -1,10 +1,12 @@
-"""Serves the loads through Gradio, for the benchmarks. Usage: app.py PORT WATCHER LOAD...
+"""Serves the loads through Gradio, for the benchmarks. Usage: app.py PORT WATCHER STACKS LOAD...
 
 WATCHER is `profiler` for torch.profiler around each request, the path of plain_cupti.c's library, or `none`.
+STACKS is the path of stacks.c's library.
 """
 
 import ctypes
 import gc
+import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 import gradio as gr
 import loads
 import torch
+from stacks import Stacks
 
 # A load that fails must end the app, which the batching engine's thread would otherwise keep alive.
 sys.excepthook = lambda *error: (sys.__excepthook__(*error), os._exit(1))
-port, watcher, *names = sys.argv[1:]
+port, watcher, stacks_library, *names = sys.argv[1:]
 # cuDNN plans its attention anew for each length and thread, which would dominate every timing.
 torch.backends.cuda.enable_cudnn_sdp(False)
 if not loads.IS_REAL:
@@ -49,8 +52,12 @@ def pin(cores):
         os.sched_setaffinity(int(thread), allowed[-cores:])
 
 
-allowed = sorted(os.sched_getaffinity(0))
-functions = [*map(function_of, names), pin]
+def cpu_by_part(_):
+    return json.dumps(stacks.take())
+
+
+allowed, stacks = sorted(os.sched_getaffinity(0)), Stacks(stacks_library)
+functions = [*map(function_of, names), pin, cpu_by_part]
 if watcher not in ("none", "profiler") and (status := ctypes.CDLL(watcher).start()):
     sys.exit(f"CUPTI did not start: {status}")
 with gr.Blocks(analytics_enabled=False) as demo:

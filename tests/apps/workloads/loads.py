@@ -26,18 +26,31 @@ def built(model, config):
 
 
 def tokens(seed, fewest, most):
-    return torch.randint(1000, (1, random.Random(seed).randint(fewest, most)), device=ON["device"])
+    """None is the padding, for which transformers would add a mask and so other kernels."""
+    chance = random.Random(seed)
+    return torch.tensor([chance.choices(range(1, 1000), k=chance.randint(fewest, most))], device=ON["device"])
 
 
 @functools.cache
-def encode():
-    """whisper-medium's encoder, which is bound by the GPU."""
+def whisper_encoder():
     width, layers = sized((1024, 24), (16, 1))
     config = transformers.WhisperConfig(
         d_model=width, encoder_layers=layers, encoder_attention_heads=16, encoder_ffn_dim=4 * width
     )
     encoder = built(transformers.models.whisper.modeling_whisper.WhisperEncoder, config)
-    return lambda _: encoder(torch.randn(sized(16, 1), 80, 3000, **ON)).last_hidden_state.sum().item()
+    return lambda clips: encoder(torch.randn(sized(clips, 1), 80, 3000, **ON)).last_hidden_state.sum().item()
+
+
+def encode():
+    """whisper-medium's encoder on 16 clips, which is bound by the GPU."""
+    encoder = whisper_encoder()
+    return lambda _: encoder(16)
+
+
+def crowd():
+    """The same on 1 to 32 clips, for users who wait for one another on the GPU."""
+    encoder = whisper_encoder()
+    return lambda seed: encoder(random.Random(seed).randint(1, 32))
 
 
 def clips():
