@@ -36,10 +36,10 @@ LOADS = {
     # Blockers can be compared only while every copy has its requests in the same order.
     "crowd": ("crowd", 4, 1),
 }
-# These get apps of their own, since a graph changes how the rest of its process is watched.
-WITH_GRAPHS = ("compiled", "graph")
-# Users begin a round so far apart. None pauses between its calls.
-USERS_APART_SECONDS = 0.02
+# These get apps of their own, since a graph or an engine changes how the rest of its process is watched.
+APART = {"compiled": "graphs", "graph": "graphs", "batching": "engine"}
+# Users begin a round so far apart, which lets each launch its first kernels alone. None pauses between calls.
+USERS_APART_SECONDS = 0.04
 DELAYED_MS = 100
 # `--timing auto` learns until so many calls in a row are sampled, as a server that is left on has.
 SAMPLED_IN_A_ROW, MOST_CALLS_TO_LEARN = 8, 150
@@ -253,13 +253,13 @@ def main() -> None:
         libraries = [compile_library(name, rig.folder) for name in ("plain_cupti", "stacks")]
         functions = defaultdict(set)
         for load in options.loads:
-            functions[load in WITH_GRAPHS].add(LOADS[load][0])
+            functions[APART.get(load)].add(LOADS[load][0])
         groups = {key: start(rig, options.ways, sorted(its), *libraries) for key, its in functions.items()}
         for apps in groups.values():
             for app in apps.values():
                 app.process.wait_for("public link", seconds=600)
         for load in options.loads:
-            print(*measure(load, groups[load in WITH_GRAPHS], options, chance), sep="\n", flush=True)
+            print(*measure(load, groups[APART.get(load)], options, chance), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -101,6 +101,15 @@ def test_wrappers_replace_the_callbacks_until_a_launch_goes_past_them(rig, doubl
     assert callbacks >= 20_000
 
 
+@pytest.mark.parametrize("gpu", ["13", REAL])
+def test_callbacks_that_go_off_in_mid_storm_leave_later_kernels_their_job(rig, doubles, launcher, gpu):
+    app = serve(rig, doubles, gpu, LAUNCHER=launcher)
+    until_sampled(app)
+    job = run(app, "storms_between_look_ups", 25_000, STORM[1])
+    assert "gpu.time.shared_ms" not in job
+    assert (method(job), job["gpu.kernel.count"]) == ("sampled", 250_005)
+
+
 @pytest.mark.parametrize(("options", "is_wrapped"), [([], "1"), (["--timing", "kernels"], "0")])
 def test_entry_points_are_wrapped_only_where_sampling_may_need_it(
     rig, doubles, launcher, options, is_wrapped

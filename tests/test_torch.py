@@ -41,6 +41,13 @@ def test_torch_graphs(app):
     assert max(child["gpu.kernel.count"] for child in job.children if child.name.startswith("kernel ")) == 200
 
 
+def test_a_thread_that_waits_as_the_first_profiler_starts_is_profiled_rightly_later(app):
+    kernels = run(app, "transcribe", 8, 20)["gpu.kernel.count"]
+    profiler = json.loads(run(app, "profiled_beside_a_wait", 8, 20).output)
+    print(profiler)
+    assert profiler["linked"] >= profiler["count"] == kernels
+
+
 def test_torch_profiler_works_agrees_with_us_and_we_resume(app):
     before = run(app, "transcribe", 8, 20)
     for _ in range(2):

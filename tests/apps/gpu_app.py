@@ -4,6 +4,7 @@ Most take a number of kernels and their length in milliseconds. Usage: gpu_app.p
 """
 
 import asyncio
+import contextlib
 import ctypes
 import functools
 import multiprocessing.pool
@@ -67,6 +68,18 @@ def storm_then(count, ms):
     kernels.spin(count, 0.002)
     kernels.launch(ms, blocks=2)
     kernels.spin(0, 0)
+
+
+@served
+def storms_between_look_ups(count, ms):
+    """Each look-up brings CUPTI's callbacks back, and they go off again in mid-storm. The end is traced."""
+    with contextlib.suppress(ValueError):
+        ctypes.c_int.in_dll(kernels.use(), "double_has_slow_launches").value = 1
+    for _ in range(10):
+        kernels.look_up_again()
+        kernels.burst(count, ms)
+    kernels.copy_to_device(1 << 20)
+    kernels.spin(5, 10)
 
 
 @served

@@ -39,6 +39,11 @@ def _load(ordinal):
     return context, function
 
 
+def look_up_again():
+    """As a library does when it meets a kernel that it has not used yet."""
+    _load.__wrapped__(0)
+
+
 def use(ordinal=0):
     check(_driver().cuCtxSetCurrent(_load(ordinal)[0]))
     return _driver()

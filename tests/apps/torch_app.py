@@ -2,6 +2,8 @@
 
 import json
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import gradio as gr
 import torch
@@ -58,9 +60,25 @@ def profiled(clips, tokens):
     )
 
 
+def products(count):
+    for _ in range(count):
+        matrix @ matrix
+    torch.cuda.synchronize()
+
+
+def profiled_beside_a_wait(clips, tokens):
+    """A profiler starts while a thread waits for the device. That thread is profiled next."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(products, 1).result()
+        thread.submit(products, 900)
+        time.sleep(0.1)
+        profiled(1, 1)
+        return thread.submit(profiled, clips, tokens).result()
+
+
 transcribe(2, 2)
 with gr.Blocks(analytics_enabled=False) as demo:
     inputs, answer = [gr.Number(precision=0), gr.Number()], gr.Textbox()
-    for function in (transcribe, graphed, profiled):
+    for function in (transcribe, graphed, profiled, profiled_beside_a_wait):
         gr.Button().click(function, inputs, answer, api_name=function.__name__, concurrency_limit=4)
 demo.launch(server_port=int(sys.argv[1]))

@@ -20,9 +20,9 @@ struct context { int device, retained; uint64_t free_at; };
 struct graph { int size; struct operation nodes[GRAPH_NODES]; };
 struct stream { struct graph *capture; };
 
-void (*double_on_operation)(const struct operation *, uint32_t);
+void (*double_on_operation)(const struct operation *);
 void (*double_on_call)(uint32_t, const void *, const int *, void *, uint32_t);
-int double_has_graphs;
+int double_has_graphs, double_has_slow_launches;
 long double_callbacks;
 
 static struct context contexts[DEVICES] = {{.device = 0}, {.device = 1}};
@@ -46,20 +46,16 @@ static int leave(uint32_t callback_id, const void *arguments, int status) {
     return status;
 }
 
-static uint32_t begin_launch(uint32_t callback_id, const void *arguments) {
-    uint32_t correlation = ++correlations;
-    enter(callback_id, arguments, correlation);
-    return correlation;
-}
+static void begin_launch(uint32_t callback_id, const void *arguments) { enter(callback_id, arguments, ++correlations); }
 
-static void run(struct operation operation, uint32_t correlation) {
+static void run(struct operation operation) {
     pthread_mutex_lock(&lock);
     uint64_t now = double_now(), length = operation.end;
     operation.start = current->free_at > now ? current->free_at : now;
     current->free_at = operation.end = operation.start + length;
     operation.device = current->device;
     pthread_mutex_unlock(&lock);
-    if (double_on_operation) double_on_operation(&operation, correlation);
+    if (double_on_operation) double_on_operation(&operation);
 }
 
 static int sleep_until(uint64_t time) {
@@ -112,7 +108,11 @@ int cuThreadExchangeStreamCaptureMode(int *mode) { return OK; }
 
 int cuModuleLoadData(void **module, const void *image) { *module = &lock; return OK; }
 int cuModuleUnload(void *module) { return OK; }
-int cuModuleGetFunction(char **function, void *module, const char *name) { *function = strdup(name); return OK; }
+int cuModuleGetFunction(char **function, void *module, const char *name) {
+    enter(23, &function, 0);
+    *function = strdup(name);
+    return leave(23, &function, OK);
+}
 
 int cuStreamCreate(struct stream **stream, unsigned flags) { *stream = calloc(1, sizeof **stream); return OK; }
 int cuStreamDestroy_v2(struct stream *stream) { free(stream); return OK; }
@@ -136,10 +136,12 @@ int cuLaunchKernel(const char *name, unsigned gx, unsigned gy, unsigned gz, unsi
                    unsigned shared, struct stream *stream, void **arguments, void **extra) {
     if (!current) return NO_CONTEXT;
     struct { const char *function; unsigned dimensions[7]; } launch = {name, {gx, gy, gz, bx, by, bz, shared}};
-    uint32_t correlation = begin_launch(307, &launch);
+    begin_launch(307, &launch);
     struct operation kernel = {.name = name, .end = strcmp(name, "canary") ? *(uint64_t *)arguments[0] : 1000};
     if (stream && stream->capture) stream->capture->nodes[stream->capture->size++] = kernel;
-    else run(kernel, correlation);
+    else run(kernel);
+    /* A real launch takes this long, and other threads act meanwhile. */
+    for (uint64_t until = double_now() + 5000; double_has_slow_launches && double_now() < until;) {}
     return leave(307, &launch, OK);
 }
 
@@ -147,8 +149,8 @@ int cuGraphDestroy(struct graph *graph) { return OK; }
 int cuGraphExecDestroy(struct graph *graph) { return OK; }
 
 int cuGraphLaunch(struct graph *graph, struct stream *stream) {
-    uint32_t correlation = begin_launch(514, &graph);
-    for (int node = 0; node < graph->size; node++) run(graph->nodes[node], correlation);
+    begin_launch(514, &graph);
+    for (int node = 0; node < graph->size; node++) run(graph->nodes[node]);
     return leave(514, &graph, OK);
 }
 
@@ -224,7 +226,8 @@ RETURNS(801, cuMemImportFromShareableHandle) RETURNS(801, cuGetErrorString)
 
 int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t bytes) {
     const void *arguments[] = {(void *)to, from, (void *)bytes};
-    run((struct operation){.bytes = bytes, .end = 1000 + bytes / 10}, begin_launch(276, arguments));
+    begin_launch(276, arguments);
+    run((struct operation){.bytes = bytes, .end = 1000 + bytes / 10});
     return leave(276, arguments, sleep_until(current->free_at));
 }
 

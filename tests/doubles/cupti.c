@@ -1,12 +1,13 @@
 /* A double of CUPTI. As the real one does, it calls only the callbacks that were enabled, fills
- * a buffer for each thread, and holds a buffer back while a record in it is unfinished. */
+ * a buffer for each thread, and holds a buffer back while a record in it is unfinished. A thread whose
+ * callback goes off in mid-launch keeps that launch's correlation id for good. */
 #define _GNU_SOURCE
 #include "device.h"
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { OK = 0, NO_MORE_RECORDS = 12, NOT_INITIALIZED = 15, HAS_SUBSCRIBER = 39, MEMCPY = 1, DRIVER = 4, KERNEL = 10, IDS = 1024 };
+enum { OK = 0, NO_MORE_RECORDS = 12, NOT_INITIALIZED = 15, HAS_SUBSCRIBER = 39, MEMCPY = 1, DRIVER = 4, KERNEL = 10, LAUNCH = 307, IDS = 1024 };
 
 struct buffer { struct buffer *next; pthread_t thread; uint8_t *bytes; size_t size, used; uint64_t complete_at; };
 
@@ -16,7 +17,8 @@ static void (*subscriber)(void *, uint32_t, uint32_t, const void *);
 static void (*request)(uint8_t **, size_t *, size_t *);
 static void (*complete)(void *, uint32_t, uint8_t *, size_t, size_t);
 static char callback_on[IDS], kind_on[IDS];
-static __thread int is_leaving_a_call;
+static __thread int is_leaving_a_call, open_launches;
+static __thread uint32_t outermost_correlation;
 
 /* Records grew from CUDA 12 to 13, so a reader must not step over them by itself. */
 static size_t size_of(uint32_t kind) { return kind == KERNEL ? (VERSION < 130000 ? 208 : 216) : kind == MEMCPY ? 96 : 40; }
@@ -43,14 +45,19 @@ static void add(const uint8_t *record, uint64_t complete_at) {
 
 static void on_call(uint32_t id, const void *arguments, const int *status, void *context, uint32_t correlation) {
     _Alignas(8) uint8_t data[72] = {0}, record[40] = {0};
-    void (*callback)(void *, uint32_t, uint32_t, const void *) = subscriber;
+    void (*callback)(void *, uint32_t, uint32_t, const void *) = callback_on[id] ? subscriber : NULL;
+    /* It recovers once a profiler has had CUPTI. */
+    if (kind_on[DRIVER]) open_launches = 0;
+    if (!status && !open_launches) outermost_correlation = correlation;
+    if (correlation) correlation = outermost_correlation;
+    if (callback && id == LAUNCH && (!status || open_launches)) open_launches += status ? -1 : 1;
     PUT(data, 0, uint32_t, status != NULL);
     PUT(data, 16, const void *, arguments);
     PUT(data, 24, const int *, status);
     PUT(data, 40, void *, context);
     PUT(data, 64, uint32_t, correlation);
     is_leaving_a_call = status != NULL;
-    if (callback && callback_on[id]) {
+    if (callback) {
         double_callbacks++;
         callback(NULL, 1, id, data);
     }
@@ -63,7 +70,7 @@ static void on_call(uint32_t id, const void *arguments, const int *status, void 
     add(record, 0);
 }
 
-static void on_operation(const struct operation *operation, uint32_t correlation) {
+static void on_operation(const struct operation *operation) {
     _Alignas(8) uint8_t record[216] = {0};
     uint32_t kind = operation->name ? KERNEL : MEMCPY;
     if (!kind_on[kind]) return;
@@ -71,7 +78,7 @@ static void on_operation(const struct operation *operation, uint32_t correlation
     PUT(record, 16, uint64_t, operation->start);
     PUT(record, 24, uint64_t, operation->end);
     PUT(record, kind == KERNEL ? 40 : 32, uint32_t, operation->device);
-    PUT(record, kind == KERNEL ? 92 : 44, uint32_t, correlation);
+    PUT(record, kind == KERNEL ? 92 : 44, uint32_t, outermost_correlation);
     if (kind == KERNEL) PUT(record, 104, const char *, operation->name);
     else PUT(record, 8, uint64_t, operation->bytes);
     add(record, operation->end);

@@ -9,7 +9,7 @@ struct operation {
     uint32_t device;
 };
 
-extern void (*double_on_operation)(const struct operation *, uint32_t correlation);
+extern void (*double_on_operation)(const struct operation *);
 /* `status` is NULL on entry. Only launches have a correlation id. A context starts with its device's number. */
 extern void (*double_on_call)(uint32_t callback_id, const void *arguments, const int *status, void *context, uint32_t correlation);
 extern int double_has_graphs;

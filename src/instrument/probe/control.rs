@@ -112,7 +112,8 @@ impl Control {
     fn announce(&self, state: &mut State) {
         state.usable = state.tracer.is_some();
         self.note_subscriber(state);
-        os::lock(self.ledger).follow_driver(state.tracer.as_ref().is_some_and(Tracer::sees_allocations));
+        // Without a subscription there are only API records, which carry no sizes.
+        os::lock(self.ledger).follow_driver(self.subscriber.load(SeqCst) != 0);
         let tracing = if state.usable { Tracing::On } else { Tracing::Off };
         self.outbox.send(Message::Tracing { at: os::now(), state: tracing });
     }
@@ -170,13 +171,17 @@ impl Control {
         let _state = os::lock(&self.state);
         let may_be_alone = || self.tap.is_proven() && self.forecasting.is_counting();
         let subscriber = self.subscriber.load(SeqCst);
-        if subscriber != 0 && may_be_alone() && !self.tap.is_alone.swap(true, SeqCst) {
-            tracer::watch_kernels(cupti, subscriber, false);
-            // A thread of the app may have switched them on meanwhile.
-            if !may_be_alone() {
-                tracer::watch_kernels(cupti, subscriber, true);
-                self.tap.is_alone.store(false, SeqCst);
-            }
+        if subscriber == 0 || self.is_tapped() || !may_be_alone() {
+            return;
+        }
+        // The next round tries again.
+        let Some(_no_launches) = self.tap.hold_if_idle() else { return };
+        self.tap.is_alone.store(true, SeqCst);
+        tracer::watch_kernels(cupti, subscriber, false);
+        // A thread of the app may have switched them on meanwhile.
+        if !may_be_alone() {
+            tracer::watch_kernels(cupti, subscriber, true);
+            self.tap.is_alone.store(false, SeqCst);
         }
     }
 

@@ -3,13 +3,25 @@
 //! cudarc asks for `libcuda.so` first. With the toolkit's stubs on `LD_LIBRARY_PATH`, that is a stub
 //! which fails every call, while the app has the real `libcuda.so.1`.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use crate::os;
 
+/// The loader would compare the name with those of hundreds of libraries, for each event pair.
+static DRIVER: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+
 fn loaded() -> Option<NonNull<c_void>> {
-    os::open_library(c"libcuda.so.1", true)
+    NonNull::new(DRIVER.load(Ordering::Relaxed)).or_else(|| {
+        os::open_library(c"libcuda.so.1", true).inspect(|it| DRIVER.store(it.as_ptr(), Ordering::Relaxed))
+    })
+}
+
+/// The address of one of the driver's functions.
+pub fn function(name: &CStr) -> Option<NonNull<c_void>> {
+    // SAFETY: the handle is open, and the name is a C string.
+    NonNull::new(unsafe { libc::dlsym(loaded()?.as_ptr(), name.as_ptr()) })
 }
 
 /// Ask this before calling cudarc, which panics without a driver.
@@ -19,8 +31,9 @@ pub fn is_loaded() -> bool {
 
 /// Event pairs need `cuCtxGetId`, which came with CUDA 12. cudarc panics without that too.
 pub fn can_time_with_events() -> bool {
-    // SAFETY: the handle is open, and the name is a C string.
-    loaded().is_some_and(|driver| !unsafe { libc::dlsym(driver.as_ptr(), c"cuCtxGetId".as_ptr()) }.is_null())
+    static CAN: AtomicBool = AtomicBool::new(false);
+    CAN.load(Ordering::Relaxed)
+        || function(c"cuCtxGetId").inspect(|_| CAN.store(true, Ordering::Relaxed)).is_some()
 }
 
 /// Of the device that this thread is using.

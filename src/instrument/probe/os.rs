@@ -36,11 +36,11 @@ pub fn with_signals_blocked<T>(spawn: impl FnOnce() -> T) -> T {
     }
 }
 
-/// A handle that is never closed. With `only_if_loaded`, nothing new enters the process.
+/// The handle keeps the library loaded. With `only_if_loaded`, nothing new enters the process.
 pub fn open_library(name: &CStr, only_if_loaded: bool) -> Option<NonNull<c_void>> {
     let flags = libc::RTLD_LAZY | if only_if_loaded { libc::RTLD_NOLOAD } else { 0 };
     // This equals `dlopen`, a name that in the probe stands for `driver::gpuspan_open_driver`.
-    // SAFETY: the name is a C string, and only libraries of NVIDIA and PyTorch are named.
+    // SAFETY: the name is a C string, and the only library that is newly loaded is CUPTI.
     NonNull::new(unsafe { libc::dlmopen(libc::LM_ID_BASE, name.as_ptr(), flags) })
 }
 

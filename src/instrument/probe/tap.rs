@@ -7,9 +7,10 @@
 use std::cell::Cell;
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
 
 use crate::shapes::Shape;
-use crate::{os, pointers};
+use crate::{driver, os, pointers};
 
 /// The wrapped functions, and CUPTI's ids for them.
 const NAMES: [&CStr; 4] =
@@ -50,6 +51,9 @@ pub struct Tap {
     is_hopeless: AtomicBool,
     /// Whether CUPTI's callbacks for these launches may be off.
     pub is_alone: AtomicBool,
+    /// Each launch reads it. If a callback goes off between a launch's entry and its exit, CUPTI 13.0 takes that
+    /// thread to be in the call for good, and gives all its later launches one correlation id.
+    passage: RwLock<()>,
 }
 
 impl Tap {
@@ -61,6 +65,16 @@ impl Tap {
             self.doubt();
             self.missed_at.store(at, Relaxed);
         }
+    }
+
+    pub fn let_through(&self, launch: impl FnOnce() -> u32) -> u32 {
+        let _passing = self.passage.read().unwrap_or_else(PoisonError::into_inner);
+        launch()
+    }
+
+    /// Keeps launches in their wrappers until it is dropped. It never waits for one, which could take long.
+    pub fn hold_if_idle(&self) -> Option<RwLockWriteGuard<'_, ()>> {
+        self.passage.try_write().ok()
     }
 
     pub fn doubt(&self) {
@@ -80,11 +94,9 @@ impl Tap {
         if !self.has_missed() || self.is_hopeless.load(Relaxed) {
             return;
         }
-        let Some(driver) = os::open_library(c"libcuda.so.1", true) else { return };
         let mut swaps = Vec::new();
         for ((name, original), wrapper) in NAMES.iter().zip(&ORIGINALS).zip(wrappers) {
-            // SAFETY: the handle is open, and the name is a C string.
-            let address = unsafe { libc::dlsym(driver.as_ptr(), name.as_ptr()) }.expose_provenance();
+            let address = driver::function(name).map_or(0, |it| it.as_ptr().expose_provenance());
             original.store(address, SeqCst);
             swaps.extend((address != 0).then_some((address, wrapper)));
         }

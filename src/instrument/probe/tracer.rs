@@ -101,11 +101,6 @@ impl Tracer {
         self.subscriber
     }
 
-    /// API records carry no sizes.
-    pub fn sees_allocations(&self) -> bool {
-        self.subscriber.is_some()
-    }
-
     /// Makes CUPTI deliver the buffers whose records are complete. It does not wait for the device.
     pub fn flush(&self) {
         // SAFETY: no arguments but a flag.

@@ -85,7 +85,10 @@ fn pass_on(shape_in: impl FnOnce(usize) -> Shape, launch: impl FnOnce() -> u32) 
         PASSING.set(Some(if forecast.is_some() { Passing::Noted } else { Passing::ToNote(shape) }));
         Some(())
     });
-    let status = launch();
+    let status = match session {
+        Some(session) => session.tap.let_through(launch),
+        None => launch(),
+    };
     // The callbacks went off in between.
     if let (Some(Passing::ToNote(shape)), Some(session), 0) = (PASSING.take(), session, status) {
         contained(|| {

@@ -48,9 +48,9 @@ def encode():
 
 
 def crowd():
-    """The same on 1 to 32 clips, for users who wait for one another on the GPU."""
+    """The same on 1 to 48 clips, for users who wait for one another on the GPU."""
     encoder = whisper_encoder()
-    return lambda seed: encoder(random.Random(seed).randint(1, 32))
+    return lambda seed: encoder(random.Random(seed).randint(1, 48))
 
 
 def clips():

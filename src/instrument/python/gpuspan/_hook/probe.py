@@ -15,6 +15,7 @@ from .patching import warn_once
 
 _USES_EVENTS = bool(os.environ.get("_GPUSPAN_CUDA"))
 HAS_GUARD = bool(os.environ.get("_GPUSPAN_GUARD"))
+_to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 @functools.lru_cache(maxsize=None)
@@ -50,7 +51,7 @@ def has_launched() -> bool:
 
 def send(kind: str, /, **fields: Any) -> None:
     if library := _load():
-        text = json.dumps({"at": time.monotonic_ns(), kind: fields}, ensure_ascii=False, default=str)
+        text = _to_json({"at": time.monotonic_ns(), kind: fields})
         library[0].gpuspan_send(text.encode(errors="replace"), fields["tag"] if kind == "ended" else 0)
 
 
