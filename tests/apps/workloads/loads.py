@@ -163,7 +163,7 @@ def batching():
 
 
 def unet():
-    """Four steps of Stable Diffusion 1.5's U-Net, at 512 to 768 pixels. It is bound by the GPU."""
+    """Four steps of Stable Diffusion 1.5's U-Net, at 512 to 768 pixels."""
     import diffusers
 
     small = {"block_out_channels": [32] * 4, "layers_per_block": 1}
