@@ -19,11 +19,11 @@ ssl.create_default_context = functools.cache(ssl.create_default_context)
 # Workers take whole files in turn. The long ones start first, so that all workers end together.
 # Files that compute alternate with files that wait, which keeps the cores busy and not crowded.
 LONGEST = """
-    gradio traffic install bad_host llm_servers bad_collector incidents soak sampling guard_admission
-    probe libraries chat link memory guard dashboard webhook explain example engines finding allocators
-    metrics tagging device dashboard_use contention doctor profile stages idle audio running browser
-    streamlit calls collector full_disk report history llama inference ollama output export_files compare
-    comfyui export_page gradio_routes socket whose_gpu top replay workers trace_self
+    gradio traffic install bad_host llm_servers sampling webhook guard_admission bad_collector link guard
+    libraries incidents chat finding memory probe device explain tagging soak metrics tutorial doctor example
+    dashboard calls dashboard_use contention workers engines idle audio running profile browser inference
+    streamlit collector full_disk output report allocators socket history gradio_routes bulk llama top hook
+    http compare comfyui grpc stages whose_gpu
 """.split()  # noqa: SIM905
 NEEDING_ROOT = pytest.StashKey[list]()
 

@@ -1,10 +1,15 @@
 """One function for each way a job can go, in any Gradio from 3.50. Usage: gradio_app.py PORT [VARIANT]"""
 
 import asyncio
+import contextlib
 import os
 import signal
 import sys
 import time
+
+# Only newer versions serve MCP, and only if it is there.
+with contextlib.suppress(ImportError):
+    import mcp  # noqa: F401
 
 from quick_gradio import gr
 

@@ -1,7 +1,8 @@
 """Imports the real Gradio in less than half the time, since the tests start over a hundred apps.
 
 As it is imported, Gradio writes type stubs for editors, and Python keeps searching its growing heap for
-garbage. Both are left out here. The example's test covers a plain `import gradio`.
+garbage. Both are left out here, and so are optional packages, unless the app has imported them first.
+The example's test covers a plain `import gradio`.
 """
 
 import functools
@@ -26,6 +27,8 @@ class WithoutStubs(SourceFileLoader):
         module.create_or_modify_pyi = lambda *_: None
 
 
+_hidden = [name for name in ("mcp", "pyarrow") if name not in sys.modules]
+sys.modules.update(dict.fromkeys(_hidden))
 sys.meta_path.insert(0, WithoutStubs)
 gc.disable()
 try:
@@ -34,6 +37,8 @@ finally:
     gc.freeze()
     gc.enable()
     sys.meta_path.remove(WithoutStubs)
+    for _name in _hidden:
+        del sys.modules[_name]
 
 # `launch()` ends the app unless its page answers within 3 s, which on a busy machine it may not.
 _url_ok = gr.networking.url_ok
