@@ -46,8 +46,6 @@ static void add(const uint8_t *record, uint64_t complete_at) {
 static void on_call(uint32_t id, const void *arguments, const int *status, void *context, uint32_t correlation) {
     _Alignas(8) uint8_t data[72] = {0}, record[40] = {0};
     void (*callback)(void *, uint32_t, uint32_t, const void *) = callback_on[id] ? subscriber : NULL;
-    /* It recovers once a profiler has had CUPTI. */
-    if (kind_on[DRIVER]) open_launches = 0;
     if (!status && !open_launches) outermost_correlation = correlation;
     if (correlation) correlation = outermost_correlation;
     if (callback && id == LAUNCH && (!status || open_launches)) open_launches += status ? -1 : 1;

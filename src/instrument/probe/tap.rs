@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::ffi::CStr;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
-use std::sync::{PoisonError, RwLock, RwLockWriteGuard};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use crate::shapes::Shape;
 use crate::{driver, os, pointers};
@@ -67,9 +67,9 @@ impl Tap {
         }
     }
 
-    pub fn let_through(&self, launch: impl FnOnce() -> u32) -> u32 {
-        let _passing = self.passage.read().unwrap_or_else(PoisonError::into_inner);
-        launch()
+    /// The callbacks do not go off until it is dropped.
+    pub fn begin_launch(&self) -> RwLockReadGuard<'_, ()> {
+        self.passage.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Keeps launches in their wrappers until it is dropped. It never waits for one, which could take long.

@@ -56,20 +56,20 @@ impl Tracer {
     /// not tried again. NVIDIA asks that it be done on the way out of a CUDA call, so this makes one.
     pub fn restart_unrecorded(self, forecasting: &Forecasting) -> Result<Self, String> {
         FINALIZES.set(true);
-        self.watch_own_call(true);
+        self.watch_own_call();
         os::contained(|| ctx::get_current().ok());
         if FINALIZES.take() {
-            self.watch_own_call(false);
+            // The callback stays on, since another thread may be in that call.
             forecasting.forbid_finalizing();
             return Ok(self);
         }
         Self::subscribe(self.cupti, false).inspect(|tracer| tracer.watch_launches(true))
     }
 
-    fn watch_own_call(&self, on: bool) {
+    fn watch_own_call(&self) {
         if let Some(subscriber) = self.subscriber {
             // SAFETY: all arguments are plain numbers or our subscription.
-            unsafe { (self.cupti.enable_callback)(on.into(), subscriber, cupti::DOMAIN_DRIVER, GET_CONTEXT) };
+            unsafe { (self.cupti.enable_callback)(1, subscriber, cupti::DOMAIN_DRIVER, GET_CONTEXT) };
         }
     }
 

@@ -159,7 +159,7 @@ impl Worker {
     }
 
     fn choose_method(&mut self, is_all_reported: bool) {
-        let Shared { control, forecasting, .. } = self.shared;
+        let Shared { control, forecasting, guard, .. } = self.shared;
         if self.finishing.is_some() {
             return;
         }
@@ -174,7 +174,8 @@ impl Worker {
             self.forecaster.finalized();
         }
         control.wrap_launches();
-        if self.forecaster.wants_tap() {
+        // Launches are held during the switch, and CUPTI may wait for a callback in which the guard waits.
+        if self.forecaster.wants_tap() && !guard.is_some_and(|guard| guard.line.has_questions()) {
             control.rely_on_wrappers();
         }
         if self.cost_reported_at + COST_INTERVAL_NS < os::now() {

@@ -76,6 +76,7 @@ unsafe extern "C" fn launch_with_config<const INDEX: usize>(
 /// Notes the launch, unless CUPTI's callback will.
 fn pass_on(shape_in: impl FnOnce(usize) -> Shape, launch: impl FnOnce() -> u32) -> u32 {
     let session = Session::get().filter(|session| session.forecasting.is_allowed());
+    let _under_way = session.map(|session| session.tap.begin_launch());
     contained(|| {
         let session = session?;
         let shape = shape_in(ctx::get_current().ok().flatten().map_or(0, |context| context.addr()));
@@ -85,11 +86,8 @@ fn pass_on(shape_in: impl FnOnce(usize) -> Shape, launch: impl FnOnce() -> u32) 
         PASSING.set(Some(if forecast.is_some() { Passing::Noted } else { Passing::ToNote(shape) }));
         Some(())
     });
-    let status = match session {
-        Some(session) => session.tap.let_through(launch),
-        None => launch(),
-    };
-    // The callbacks went off in between.
+    let status = launch();
+    // Another thread was switching the callbacks on, and they came too late for this launch.
     if let (Some(Passing::ToNote(shape)), Some(session), 0) = (PASSING.take(), session, status) {
         contained(|| {
             session.note_unseen_launch(shape, session.forecasting.forecast(shape));
