@@ -55,9 +55,10 @@ class App:
     process: Process
     client: httpx.Client
     sink: Sink | None
-    # Of the current load: each round's seconds, and each call's trace by its seed.
+    # Of the current load: each round's seconds, each call's trace by its seed, and its stacks by their part.
     rounds: list[float] = field(default_factory=list)
     traces: dict[int, str] = field(default_factory=dict)
+    samples: Counter[str] = field(default_factory=Counter)
 
     def call(self, function: str, seed: int) -> float:
         """Returns the seconds that the function took."""
@@ -159,7 +160,7 @@ def accuracy(app: App, truth: App | None) -> str:
 
 
 def profile(app: App) -> str:
-    samples = app.cpu_by_part()
+    samples = app.samples.copy()
     own = samples.pop("app", 0)
     shares = (f"{part} {count / own:.1%}" for part, count in sorted(samples.items()))
     return f"beside the {own} samples in the app's own code: {', '.join(shares) or 'none'}"
@@ -187,6 +188,8 @@ def measure(
         seeds = draw_seeds()
         for app in chance.sample(players, len(players)):
             app.play(function, seeds)
+            if options.profile:
+                app.samples += app.cpu_by_part()
 
     for app in apps.values():
         app.call("pin", os.cpu_count() or 1)
@@ -207,7 +210,7 @@ def measure(
     for app in apps.values():
         # One more core is for the probe's thread and CUPTI's.
         app.call("pin", users + 1)
-        app.rounds, app.traces = [], {}
+        app.rounds, app.traces, app.samples = [], {}, Counter()
         if options.profile:
             app.cpu_by_part()
     deadline, plain = time.monotonic() + options.seconds, apps["plain"]

@@ -16,16 +16,18 @@ SERVANTS = ("libc.so", "libstdc++", "ld-linux", "[vdso]")
 
 class Stacks:
     def __init__(self, library):
-        self._library, self._followed, self._read = ctypes.CDLL(library), set(), 0
+        self._library, self._followed = ctypes.CDLL(library), set()
 
     def _new_samples(self):
-        taken = min(ctypes.c_int.in_dll(self._library, "taken").value, MAX_SAMPLES)
+        taken = ctypes.c_int.in_dll(self._library, "taken")
         samples = (ctypes.c_size_t * DEPTH * MAX_SAMPLES).in_dll(self._library, "samples")
-        since, self._read = self._read, taken
-        return [sample[OWN_FRAMES:] for sample in samples[since:taken]]
+        new = [sample[OWN_FRAMES:] for sample in samples[: taken.value]]
+        ctypes.memset(samples, 0, len(new) * ctypes.sizeof(samples[0]))
+        taken.value = 0
+        return new
 
     def take(self):
-        """The samples of each part since the last call. The first call starts them."""
+        """The samples of each part since the last call. A thread gives none until a call has found it."""
         for thread in set(os.listdir("/proc/self/task")) - self._followed:
             self._followed.add(thread)
             self._library.follow(int(thread))
