@@ -1,8 +1,8 @@
 """Each way to install, from a copy outside the checkout, gives the whole product.
 
-The package is compiled twice, unoptimized: from the repository, and last from the crate, which could lack
-a file. Cargo goes by the times of files, so every copy of the repository gets the same time, and three ways
-share one build. The dependencies are those that `scripts/test` has compiled.
+Cargo goes by the times of files, so every copy of the repository gets an early one, and three ways take the
+build that `scripts/test` has made. The crate has only the files that are published, and could lack one, so it
+is compiled anew, unoptimized.
 """
 
 import os
@@ -11,7 +11,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import time
 import zipfile
 from pathlib import Path
 
@@ -21,8 +20,9 @@ from support.gpu import assert_exact, gpu_environment, run, serve
 from support.shortages import job
 
 UNOPTIMIZED = ["--config", "profile.release.package.gpuspan.opt-level=0"]
-# Later than any earlier run's build, and earlier than this run's.
-STAMP = ["find", ".", "-exec", "touch", f"--date=@{time.time()}", "{}", "+"]
+# As `build_gpuspan` has it.
+AS_BUILT = ["--config", "profile.release.package.gpuspan.incremental=true"]
+STAMP = ["find", ".", "-exec", "touch", "--date=2020-01-01", "{}", "+"]
 
 pytestmark = pytest.mark.timeout(1800)
 compiled = []
@@ -60,15 +60,13 @@ def repository():
     return folder
 
 
-def cargo_install(folder, *source):
+def cargo_install(folder, *options):
     folder.mkdir(exist_ok=True)
-    call("cargo", "install", "--locked", *UNOPTIMIZED, "--root", folder, *source, cwd=folder)
+    call("cargo", "install", "--locked", "--root", folder, *options, cwd=folder)
 
 
 def cargo_from_git(repository, folder):
-    # Cargo holds its own clones to be unchanged, and would install an earlier run's build without this.
-    cargo_install(folder / "by-path", "--path", repository)
-    cargo_install(folder, "--git", repository.as_uri(), "gpuspan")
+    cargo_install(folder, *AS_BUILT, "--git", repository.as_uri(), "gpuspan")
 
 
 def cargo_from_crate(repository, folder):
@@ -77,7 +75,7 @@ def cargo_from_crate(repository, folder):
     call("tar", "--extract", "--file", crate, cwd=folder)
     assert {"LICENSE-MIT", "LICENSE-APACHE"} <= set(os.listdir(folder / crate.stem))
     call("find", ".", "-exec", "touch", "{}", "+", cwd=folder / crate.stem)
-    cargo_install(folder, "--path", folder / crate.stem)
+    cargo_install(folder, *UNOPTIMIZED, "--path", folder / crate.stem)
 
 
 def pip_install(folder, what, **environment):
@@ -93,13 +91,13 @@ def pip_from_git(repository, folder):
     hook.parent.mkdir(parents=True)
     hook.write_text(f"#!/bin/sh\n{shlex.join(STAMP)}\n")
     hook.chmod(0o755)
-    settings = {"GIT_TEMPLATE_DIR": folder / "template", "MATURIN_PEP517_ARGS": shlex.join(UNOPTIMIZED)}
+    settings = {"GIT_TEMPLATE_DIR": folder / "template", "MATURIN_PEP517_ARGS": shlex.join(AS_BUILT)}
     pip_install(folder, f"git+{repository.as_uri()}", **settings)
 
 
 def pip_from_wheel(repository, folder):
     maturin = Path(sys.executable).with_name("maturin")
-    call(maturin, "build", *UNOPTIMIZED, "--out", folder, cwd=repository)
+    call(maturin, "build", *AS_BUILT, "--out", folder, cwd=repository)
     (wheel,) = folder.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {"LICENSE-MIT", "LICENSE-APACHE", "py.typed"} <= {
@@ -112,7 +110,7 @@ def pip_from_wheel(repository, folder):
 def test_the_probe_the_hook_and_the_dashboard_come_along(rig, doubles, repository, tmp_path, install):
     install(repository, tmp_path)
     print("Compiled so far:", compiled)
-    assert compiled.count("gpuspan") <= 2
+    assert compiled.count("gpuspan") <= 1
     rig.binary = tmp_path / "bin/gpuspan"
     assert_exact(run(serve(rig, doubles, "13"), "staged", 3, 10), 9, 10)
     rig.start([rig.binary, "replay", "--admin", 0]).wait_for(r"http://127\.0\.0\.1:\d+")

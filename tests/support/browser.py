@@ -6,11 +6,11 @@ import shutil
 from playwright.sync_api import sync_playwright
 
 # The browser's own bars are pages too, which triples the cost of a new window.
-UNSEEN = "InitialWebUI,SpareRendererForSitePerProcess,WebUIOmniboxAimPopup,WebUIOmniboxPopup,WebUIReloadButton"
+BARS = "InitialWebUI,SpareRendererForSitePerProcess,WebUIOmniboxAimPopup,WebUIOmniboxPopup,WebUIReloadButton"
 # Our list replaces Playwright's. These would ask the network, or change how a page loads.
 UNWANTED = "HttpsUpgrades,MediaRouter,NetworkTimeServiceQuerying,OptimizationHints,PaintHolding"
 FLAGS = [
-    f"--disable-features={UNSEEN},{UNWANTED}",
+    f"--disable-features={BARS},{UNWANTED}",
     "--disable-background-networking",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--use-fake-device-for-media-stream",
