@@ -101,6 +101,8 @@ def test_wrappers_replace_the_callbacks_until_a_launch_goes_past_them(rig, doubl
     assert callbacks >= 20_000
 
 
+# A stall of 3 ms in any of its eleven waits would rightly end sampling.
+@pytest.mark.alone
 @pytest.mark.parametrize("gpu", ["13", REAL])
 def test_callbacks_that_go_off_in_mid_storm_leave_later_kernels_their_job(rig, doubles, launcher, gpu):
     app = serve(rig, doubles, gpu, LAUNCHER=launcher)
