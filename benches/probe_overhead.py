@@ -13,7 +13,6 @@ import json
 import math
 import os
 import random
-import subprocess
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +22,7 @@ from pathlib import Path
 from statistics import median
 
 import httpx
-from support import APPS, app_command, eventually, free_port
+from support import app_command, app_library, eventually, free_port
 from support.processes import Process, Rig
 from support.sink import Sink, Span
 
@@ -105,12 +104,6 @@ class App:
         """The seed of the call that the job waited for longest."""
         trace = job.attributes.get("gpu.wait.blocker.trace_id")
         return next((seed for seed, its in self.traces.items() if its == trace), None)
-
-
-def compile_library(name: str, folder: Path) -> Path:
-    library, source = folder / f"{name}.so", APPS / f"workloads/{name}.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl", "-lrt"], check=True)
-    return library
 
 
 def start(rig: Rig, ways: list[str], functions: list[str], cupti: Path, stacks: Path) -> dict[str, App]:
@@ -253,7 +246,7 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true")
     options, chance = parser.parse_args(), random.Random(1)
     with Rig() as rig:
-        libraries = [compile_library(name, rig.folder) for name in ("plain_cupti", "stacks")]
+        libraries = [app_library(f"workloads/{name}.c", rig.folder) for name in ("plain_cupti", "stacks")]
         functions = defaultdict(set)
         for load in options.loads:
             functions[APART.get(load)].add(LOADS[load][0])

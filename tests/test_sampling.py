@@ -1,11 +1,10 @@
 """The `sampled` method: when it starts, how near it is, and when it gives way."""
 
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import APPS, TESTS, eventually
+from support import TESTS, app_library, eventually
 from support.gpu import REAL, assert_exact, run, serve
 from support.prometheus import page_of, values
 from support.recordings import gpuspan
@@ -20,9 +19,7 @@ def method(job):
 
 @pytest.fixture
 def launcher(rig):
-    library = rig.folder / "launcher.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, APPS / "launcher.c", "-ldl"], check=True)
-    return library
+    return app_library("launcher.c", rig.folder)
 
 
 def callbacks_of(app, *order):

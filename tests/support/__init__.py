@@ -5,6 +5,7 @@ import fcntl
 import os
 import random
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +23,13 @@ os.environ["PATH"] += f"{os.pathsep}{CACHE / 'bin'}"
 
 def app_command(name, *arguments, python=sys.executable):
     return [str(python), str(APPS / name), *map(str, arguments)]
+
+
+def app_library(name, folder):
+    """Compiles one of the apps' C files into the folder."""
+    library = folder / f"{Path(name).stem}.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, APPS / name, "-ldl", "-lrt"], check=True)
+    return library
 
 
 def clean_environment(**extra):
