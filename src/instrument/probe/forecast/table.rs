@@ -3,6 +3,8 @@
 //! Each launch is learnt three times over: for its site, its place and its function. A forecast comes
 //! from the first of these that knows sizes near enough.
 
+use std::cell::Cell;
+
 use rustc_hash::FxHashMap;
 
 use crate::buffers::NO_NAME;
@@ -39,6 +41,8 @@ struct Curve {
     points: Vec<Point>,
     doubt: u32,
     misses: u32,
+    /// The last size that a trusted site answered for, and the length. A model's layers ask for it in turn.
+    last_answer: Cell<Option<(u64, f64)>>,
 }
 
 #[derive(Default)]
@@ -90,10 +94,15 @@ impl Curve {
 impl Forecasts {
     pub fn get(&self, shape: Shape) -> Option<Forecast> {
         let (size, site) = (shape.size as f64, self.sites.get(&shape.site));
+        if let Some(site) = site
+            && let Some((_, nanos)) = site.last_answer.get().filter(|(size, _)| *size == shape.size)
+        {
+            return Some(Forecast { what: site.what, nanos, is_trusted: true });
+        }
         let near = site.filter(|site| site.point_within(size, NEAR).is_some());
         let by_site = near.and_then(|site| Some((site.what, site.nanos(size)?)));
-        // Most launches end here, with one look-up.
-        if let Some((what, nanos)) = by_site.filter(|_| site.is_some_and(|site| site.doubt == 0)) {
+        if let Some((site, (what, nanos))) = site.filter(|site| site.doubt == 0).zip(by_site) {
+            site.last_answer.set(Some((shape.size, nanos)));
             return Some(Forecast { what, nanos, is_trusted: true });
         }
         let (place, function) = (self.places.get(&shape.place), self.functions.get(&shape.function));
@@ -118,8 +127,11 @@ impl Forecasts {
             if curves.len() == MAX_CURVES && !curves.contains_key(&key) {
                 continue;
             }
-            let curve = curves.entry(key).or_insert(Curve { what, points: Vec::new(), doubt: 1, misses: 0 });
+            let unproven =
+                Curve { what, points: Vec::new(), doubt: 1, misses: 0, last_answer: Cell::new(None) };
+            let curve = curves.entry(key).or_insert(unproven);
             curve.what = what;
+            curve.last_answer.take();
             let size = shape.size as f64;
             if let Some(same) = curve.point_within(size, SAME_SIZE) {
                 let point = &mut curve.points[same];
@@ -146,6 +158,7 @@ impl Forecasts {
     pub fn refute(&mut self, place: u64, shapes: &[Shape]) {
         let mut clear = |curve: &mut Curve| {
             self.points -= std::mem::take(&mut curve.points).len();
+            curve.last_answer.take();
             curve.doubt = FIRST_DOUBT << curve.misses.min(16);
         };
         for shape in shapes {
@@ -202,6 +215,18 @@ mod tests {
         forecasts.refute(1, &[shape(1, 1000)]);
         forecasts.learn(shape(1, 1000), KERNEL, 500.0);
         assert_eq!([elsewhere, shape(1, 1000)].map(|it| forecasts.get(it).unwrap().is_trusted), [false; 2]);
+    }
+
+    #[test]
+    fn an_answer_is_not_repeated_once_the_site_has_learnt_more_or_missed() {
+        let mut forecasts = taught(&[(1000, 50.0), (1200, 70.0)]);
+        forecasts.confirm(1, &[shape(1, 1000)]);
+        let nanos = |forecasts: &Forecasts, size| forecasts.get(shape(1, size)).map(|it| it.nanos);
+        assert_eq!([1200, 1000, 1000].map(|size| nanos(&forecasts, size)), [70.0, 50.0, 50.0].map(Some));
+        forecasts.learn(shape(1, 1000), KERNEL, 60.0);
+        assert_eq!(nanos(&forecasts, 1000), Some(55.0));
+        forecasts.refute(1, &[shape(1, 1000)]);
+        assert_eq!(nanos(&forecasts, 1000), None);
     }
 
     #[test]
