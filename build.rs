@@ -8,7 +8,31 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const DEPENDENCIES: [&str; 5] = ["cudarc", "libc", "postcard", "rustc-hash", "serde"];
+/// The dependencies are as in `Cargo.toml`, which `tests/test_features.py` checks. A parser to read
+/// them from there would add seconds to every install.
+const MANIFEST: &str = r#"
+[workspace]
+
+[package]
+name = "gpuspan-probe"
+version = "0.0.0"
+edition = "2024"
+
+[dependencies]
+cudarc = { version = "0.19.10", default-features = false, features = ["std", "driver", "nvrtc", "dynamic-loading", "cuda-12000"] }
+libc = { version = "0.2" }
+postcard = { version = "1", default-features = false, features = ["use-std"] }
+rustc-hash = { version = "2" }
+serde = { version = "1", features = ["derive", "rc"] }
+
+[profile.release]
+panic = "unwind"
+lto = true
+strip = true
+
+[lib]
+crate-type = ["cdylib"]
+"#;
 const HOOK: &str = "src/instrument/python";
 const ATTEMPT: &str = "src/instrument/probe/guard/attempt.c";
 const PRELOAD: &str = "src/instrument/preload.rs";
@@ -26,7 +50,11 @@ fn main() {
     let root = PathBuf::from(variable("CARGO_MANIFEST_DIR"));
     let folder = PathBuf::from(variable("OUT_DIR")).join("probe");
     fs::create_dir_all(&folder).expect("OUT_DIR is writable");
-    fs::write(folder.join("Cargo.toml"), manifest(&root)).expect("OUT_DIR is writable");
+    let source = root.join("src/instrument/probe/lib.rs").display().to_string();
+    // Rust's escapes would not suit TOML, which needs only these two.
+    let source = source.replace('\\', r"\\").replace('"', r#"\""#);
+    let manifest = format!("{MANIFEST}path = \"{source}\"\n");
+    fs::write(folder.join("Cargo.toml"), manifest).expect("OUT_DIR is writable");
     if let Ok(lock) = fs::read(root.join("Cargo.lock")) {
         fs::write(folder.join("Cargo.lock"), lock).expect("OUT_DIR is writable");
     }
@@ -64,39 +92,6 @@ fn python_files(folder: &Path, name: &Path) -> Vec<(PathBuf, PathBuf)> {
 
 fn variable(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| panic!("cargo sets {name}"))
-}
-
-/// The probe's dependencies are declared as the package declares them, but none is optional.
-fn manifest(root: &Path) -> String {
-    let text = fs::read_to_string(root.join("Cargo.toml")).expect("the package has a manifest");
-    let package: toml::Table = text.parse().expect("cargo has read the manifest");
-    let required = |name: &str| {
-        let mut dependency = package["dependencies"][name].clone();
-        dependency.as_table_mut().and_then(|table| table.remove("optional"));
-        (name.to_owned(), dependency)
-    };
-    let dependencies: toml::Table = DEPENDENCIES.into_iter().map(required).collect();
-    let source = root.join("src/instrument/probe/lib.rs").display().to_string();
-    toml::toml! {
-        dependencies = dependencies
-
-        [workspace]
-
-        [package]
-        name = "gpuspan-probe"
-        version = "0.0.0"
-        edition = "2024"
-
-        [lib]
-        path = source
-        crate-type = ["cdylib"]
-
-        [profile.release]
-        panic = "unwind"
-        lto = true
-        strip = true
-    }
-    .to_string()
 }
 
 /// The object is named for its content, so that cargo links the probe anew when that changes.

@@ -4,7 +4,7 @@
 FROM rust:1.93-bullseye AS build
 WORKDIR /source
 COPY . .
-RUN cargo install --locked --profile dist --path . --root /usr/local
+RUN cargo install --locked --profile dist --features jemalloc --path . --root /usr/local
 
 FROM debian:bookworm-slim
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/

@@ -1,5 +1,5 @@
-//! The command's allocator. Much of what a request allocates is freed on another thread, and with
-//! glibc's a request takes a sixth more CPU time.
+//! The command's allocator, with the `jemalloc` feature. Much of what a request allocates is freed on
+//! another thread, which costs more with glibc's.
 //!
 //! It is not mimalloc, which stays small only by turning huge pages off for the whole process. The
 //! app would inherit that.

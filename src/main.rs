@@ -3,6 +3,7 @@
 //! Imports point one way: `model`, then the pure `protocol`, `attribution` and `findings`, then
 //! the modules that do I/O, then `pipeline`, then `cli`. `tests/test_layers.py` checks it.
 
+#[cfg(feature = "jemalloc")]
 mod allocator;
 mod attribution;
 mod bus;

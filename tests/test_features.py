@@ -1,10 +1,11 @@
-"""Without the `sidecar` feature, only the library is built."""
+"""What each feature and the probe depend on. Without `sidecar`, only the library is built."""
 
+import re
 import subprocess
 
 from support import CACHE, ROOT
 
-HEAVY = {"aws-lc-sys", "clap", "hyper", "libsqlite3-sys", "ratatui", "tikv-jemalloc-sys", "tokio", "tonic"}
+HEAVY = {"aws-lc-sys", "clap", "hyper", "libsqlite3-sys", "ratatui", "tokio", "tonic"}
 
 
 def crates(*options):
@@ -26,3 +27,16 @@ def test_the_library_alone_compiles_with_no_warning_and_no_probe():
     assert (done.returncode, "warning: `gpuspan`" in done.stderr) == (0, False), done.stderr
     assert list(target.glob("debug/build/gpuspan-*/out/probe")) == []
     assert list(target.glob("debug/build/gpuspan-*/out")) != []
+
+
+def test_only_its_feature_builds_jemalloc():
+    assert crates("--features", "jemalloc") - crates() == {"tikv-jemalloc-sys", "tikv-jemallocator"}
+
+
+def test_the_probe_is_built_with_the_dependencies_that_lint_and_the_tests_see():
+    def dependencies(name):
+        table = re.search(r"^\[dependencies\]\n(.*?)^\[", (ROOT / name).read_text(), re.M | re.S)[1]
+        return {line.replace(", optional = true", "") for line in table.splitlines() if line}
+
+    of_probe = dependencies("build.rs")
+    assert of_probe and of_probe <= dependencies("Cargo.toml")

@@ -94,6 +94,11 @@ impl<'a> Function<'a> {
 
     /// `None` if too few jobs have the figure.
     pub fn measure(&self, figure: impl Fn(&StoredJob) -> Option<f64>) -> Option<Measure<'a>> {
+        self.measure_by(&figure)
+    }
+
+    /// Not generic, so that the sort is compiled once and not for each caller.
+    fn measure_by(&self, figure: &dyn Fn(&StoredJob) -> Option<f64>) -> Option<Measure<'a>> {
         let known = self.jobs.iter().filter_map(|job| Some((figure(job).filter(|x| x.is_finite())?, *job)));
         let mut each: Vec<_> = known.collect();
         each.sort_by(|a, b| b.0.total_cmp(&a.0));
