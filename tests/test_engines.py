@@ -14,7 +14,7 @@ from support.recordings import busy_ms
 
 # As the app has them: 2 layers, each with a key and a value of 16 floats for a token.
 BLOCK_TOKENS, BLOCK_BYTES = 32, 32 * 2 * 2 * 16 * 4
-FIXED_MS, TOKEN_MS = 2, 0.1
+FIXED_MS, TOKEN_MS, TOKEN_BYTES = 2, 0.1, 4
 SEEDS = itertools.count()
 
 
@@ -74,6 +74,7 @@ def test_a_lone_request_gets_all_of_its_steps(app):
         assert (job["gpuspan.engine.steps"], job["gpu.kernel.count"]) == (5, 5)
         assert job["gpu.time.prefill_ms"] == pytest.approx(FIXED_MS + 40 * TOKEN_MS, rel=0.01)
         assert job["gpu.time.decode_ms"] == pytest.approx(4 * (FIXED_MS + TOKEN_MS), rel=0.01)
+        assert job["gpu.copy.bytes"] == 5 * TOKEN_BYTES
         assert job["gpuspan.engine.kv_cache.peak_bytes"] == 2 * BLOCK_BYTES
 
 

@@ -25,6 +25,13 @@ def spin_for_step(_model, _arguments, inputs):
     spent["ms"] += ms
 
 
+def copy_back(tensor):
+    """As `tolist` does on a GPU."""
+    if sys._getframe(1).f_code.co_name == "prepare_batch_update":
+        kernels.copy_to_device(tensor.nbytes)
+    return torch._C.TensorBase.tolist(tensor)
+
+
 if not IS_REAL:
     # Not by its name, which transformers would take for a package that it knows.
     found = importlib.util.spec_from_file_location("spins", Path(__file__).parents[1] / "kernels.py")
@@ -50,6 +57,7 @@ if IS_REAL:
     model.to(torch.bfloat16)
 else:
     model.register_forward_pre_hook(spin_for_step, with_kwargs=True)
+    torch.Tensor.tolist = copy_back
 manager = model.init_continuous_batching(
     transformers.GenerationConfig(do_sample=False, eos_token_id=-1),
     transformers.ContinuousBatchingConfig(num_blocks=int(sys.argv[3]), block_size=32, max_batch_tokens=6144),

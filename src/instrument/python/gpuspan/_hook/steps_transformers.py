@@ -67,6 +67,14 @@ def _prepare(original: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     return original(inputs, *args, **kwargs)
 
 
+def _end_on_failure(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(*args, **kwargs)
+    except BaseException:
+        steps.end()
+        raise
+
+
 def patch_engine(module: Any) -> None:
     """All or nothing: without these, the engine's queue is followed as any other is."""
     try:
@@ -77,7 +85,9 @@ def patch_engine(module: Any) -> None:
             wrap(state, "__post_init__", _note_job),
             wrap(state, "create_equivalent_initial_request", _keep_job),
             wrap(inputs, "prepare_batch_tensors", _prepare),
-            wrap(module.ContinuousBatchProcessor, "_generation_step", steps.end_after),
+            wrap(module.ContinuousBatchProcessor, "_generation_step", _end_on_failure),
+            # The step lasts until its tokens are copied back. CUPTI is not shut down in an app with untagged copies.
+            wrap(inputs, "prepare_batch_update", steps.end_after),
             # Outside the scope, or the engine's thread would be the first request's.
             wrap(module.ContinuousBatchingManager, "start", functools.partial(call_in, None)),
         ]
