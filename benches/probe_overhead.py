@@ -2,7 +2,8 @@
 
 Copies of one app take turns on the same cores, and each round's times are compared. A round gives every copy
 the same fresh input. A second unwatched copy is the control: a load is measured until that reads 0 closely
-enough to tell a small cost, or until its time is up.
+enough to tell a small cost, or until its time is up. All copies have one seed for hashes and no random
+addresses, since those alone made two equal copies differ by 5%.
 
 --profile also samples the stacks of the app's own threads. That says where a cost lies, and a noisy host
 disturbs it less, since it slows all parts of a process alike.
@@ -24,9 +25,10 @@ from statistics import median
 import httpx
 from support import app_command, app_library, eventually, free_port
 from support.processes import Process, Rig
+from support.prometheus import page_of, values
 from support.sink import Sink, Span
 
-OPTIONS = {**{way: ["--timing", way] for way in ("auto", "kernels", "events")}, "guard": ["--guard"]}
+OPTIONS = {**{way: ["--timing", way] for way in ("auto", "kernels", "events", "off")}, "guard": ["--guard"]}
 # For each load: the app's function, how many users call it at once, and how often each does in a round.
 LOADS = {
     **{name: (name, 1, 1) for name in ("encode", "clips", "mixed", "chat", "compiled", "graph", "unet")},
@@ -42,11 +44,14 @@ USERS_APART_SECONDS = 0.04
 DELAYED_MS = 100
 # `--timing auto` learns until so many calls in a row are sampled, as a server that is left on has.
 SAMPLED_IN_A_ROW, MOST_CALLS_TO_LEARN = 8, 150
-# The other tools cost so much that these rounds show it.
-OTHER_TOOLS, THEIR_ROUNDS = ("cupti", "profiler"), 6
-WAYS = (*OPTIONS, *OTHER_TOOLS)
-FEWEST_ROUNDS = 20
+# These cost so much that a few rounds show it. `kernels` also gives the true GPU times.
+MOST_ROUNDS = {"profiler": 3, "cupti": 6, "kernels": 40}
+WAYS = (*OPTIONS, "cupti", "profiler")
+FEWEST_ROUNDS = 40
+# Reading the stacks takes as long as a short request.
+ROUNDS_PER_PROFILE = 16
 CONTROL_WITHIN = 0.007
+SAME_LAYOUT = ["env", "PYTHONHASHSEED=0", "setarch", "--addr-no-randomize"]
 
 
 @dataclass(eq=False)
@@ -110,7 +115,7 @@ def start(rig: Rig, ways: list[str], functions: list[str], cupti: Path, stacks: 
     apps = {}
     for way in ("plain", "control", *ways):
         port, watcher = free_port(), {"cupti": cupti, "profiler": "profiler"}.get(way, "none")
-        command = app_command("workloads/app.py", port, watcher, stacks, *functions)
+        command = [*SAME_LAYOUT, *app_command("workloads/app.py", port, watcher, stacks, *functions)]
         if way in OPTIONS:
             process = rig.gpuspan("run", "--upstream", port, *OPTIONS[way], "--", *command)
             url, sink = process.url, process.sink
@@ -144,12 +149,12 @@ def accuracy(app: App, truth: App | None) -> str:
     if truth is None:
         return methods
     exact = truth.gpu_times()
-    pairs = [(ms, true_ms) for seed, (_, ms) in ours.items() if ms and (true_ms := exact[seed][1])]
+    pairs = [(ms, true_ms) for seed, (_, true_ms) in exact.items() if true_ms and (ms := ours[seed][1])]
     if not pairs:
         return methods
-    close = sum(abs(ms / true_ms - 1) <= 0.05 for ms, true_ms in pairs) / len(ours)
+    close = sum(abs(ms / true_ms - 1) <= 0.05 for ms, true_ms in pairs) / len(exact)
     total = sum(ms for ms, _ in pairs) / sum(true_ms for _, true_ms in pairs) - 1
-    return f"{methods}; {close:.0%} within 5% of kernels, and {total:+.1%} in sum"
+    return f"{methods}; {close:.0%} of {len(exact)} within 5% of kernels, and {total:+.1%} in sum"
 
 
 def profile(app: App) -> str:
@@ -181,7 +186,7 @@ def measure(
         seeds = draw_seeds()
         for app in chance.sample(players, len(players)):
             app.play(function, seeds)
-            if options.profile:
+            if options.profile and len(app.rounds) % ROUNDS_PER_PROFILE == 1:
                 app.samples += app.cpu_by_part()
 
     for app in apps.values():
@@ -189,7 +194,7 @@ def measure(
         app.traces = {}
     deadline = time.monotonic() + options.learning_seconds
     learners = [app for way, app in apps.items() if way in ("auto", "guard")]
-    others = [app for app in apps.values() if app not in learners]
+    others = [app for way, app in apps.items() if app not in learners and way != "profiler"]
     while True:
         seeds = draw_seeds()
         for app in learners:
@@ -208,8 +213,7 @@ def measure(
             app.cpu_by_part()
     deadline, plain = time.monotonic() + options.seconds, apps["plain"]
     while not plain.rounds or (time.monotonic() < deadline and not can_tell(apps)):
-        is_early = len(plain.rounds) < THEIR_ROUNDS
-        play_round([app for way, app in apps.items() if is_early or way not in OTHER_TOOLS])
+        play_round([app for way, app in apps.items() if len(app.rounds) < MOST_ROUNDS.get(way, math.inf)])
 
     lines = [
         f"{load}: {median(plain.rounds) * 1000:.1f} ms unwatched, in {len(plain.rounds)} rounds,"
@@ -225,7 +229,11 @@ def measure(
             figures = (*slowdown(app, plain), sum(app.rounds) / sum(plain.rounds[: len(app.rounds)]) - 1)
             lines.append("  {}: {:+.1%} ({:+.1%} to {:+.1%}), and {:+.1%} in sum".format(way, *figures))
         if options.profile and way != "plain":
+            app.samples += app.cpu_by_part()
             lines.append(f"    {profile(app)}")
+        if way == "auto":
+            estimates = values(page_of(app.process), "gpuspan_probe_overhead_ratio")
+            lines += [f"    by its own estimate: {share:+.1%}" for share in estimates]
         if way == "guard" and "auto" in apps:
             lines.append(
                 "    against auto: {:+.1%} ({:+.1%} to {:+.1%})".format(*slowdown(app, apps["auto"]))
