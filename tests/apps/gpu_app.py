@@ -4,7 +4,6 @@ Most take a number of kernels and their length in milliseconds. Usage: gpu_app.p
 """
 
 import asyncio
-import contextlib
 import ctypes
 import functools
 import multiprocessing.pool
@@ -73,8 +72,6 @@ def storm_then(count, ms):
 @served
 def storms_between_look_ups(count, ms):
     """Each look-up brings CUPTI's callbacks back, and they go off again in mid-storm. The end is traced."""
-    with contextlib.suppress(ValueError):
-        ctypes.c_int.in_dll(kernels.use(), "double_has_slow_launches").value = 1
     for _ in range(10):
         kernels.look_up_again()
         kernels.burst(count, ms)

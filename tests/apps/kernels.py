@@ -1,5 +1,6 @@
 """Kernels of known length, through the CUDA driver alone: the same code runs on a GPU and on the double."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -26,6 +27,9 @@ def _driver():
     # ctypes keeps an entry point on the heap, where the probe cannot wrap it.
     if "LAUNCHER" in os.environ:
         cuda.unwrapped_launch, cuda.cuLaunchKernel = cuda.cuLaunchKernel, launcher().launch
+        # The probe times these launches, and the double's would seem to cost nothing to watch.
+        with contextlib.suppress(ValueError):
+            ctypes.c_int.in_dll(cuda, "double_has_slow_launches").value = 1
     return cuda
 
 

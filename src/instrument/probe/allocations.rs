@@ -1,11 +1,11 @@
 //! Follows the driver's allocation calls, through CUPTI's callbacks.
 
 use std::cell::Cell;
-use std::sync::Mutex;
 
 use crate::cupti::{CallbackData, Cupti};
 use crate::guard::{Guard, allocator};
-use crate::ledger::{Block, Ledger};
+use crate::journal::Journal;
+use crate::ledger::Block;
 use crate::outbox::Outbox;
 use crate::tags::Tags;
 use crate::wire::Message;
@@ -35,7 +35,7 @@ pub fn ids() -> impl Iterator<Item = u32> {
 
 /// Keeps the ledger for memory that comes straight from the driver.
 pub struct DriverMemory {
-    pub ledger: &'static Mutex<Ledger>,
+    pub journal: &'static Journal,
     pub outbox: &'static Outbox,
     pub tags: Tags,
     pub guard: Option<&'static Guard>,
@@ -53,7 +53,7 @@ impl DriverMemory {
             // On entry, because another thread may get the same address before this call returns.
             if call.site == 0 {
                 let key = argument(0).addr() as u64 | if id == RELEASE { HANDLE_BIT } else { 0 };
-                os::lock(self.ledger).driver_took_back(key);
+                self.journal.ledger().driver_took_back(key);
             }
             return true;
         }
@@ -98,7 +98,7 @@ impl DriverMemory {
             Some(_) if allocator::is_in_attempt() => {}
             Some(device) => {
                 REFUSED.set(bytes);
-                let memory = os::lock(self.ledger).snapshot(device);
+                let memory = self.journal.ledger().snapshot(device);
                 self.outbox.send_shortage(os::now(), self.tags.owner(), device, bytes, None, memory);
             }
             None => {}
@@ -115,7 +115,7 @@ impl DriverMemory {
         if !torch::is_loaded() {
             shapes::note_allocation(block.bytes);
         }
-        if key.is_some_and(|key| !os::lock(self.ledger).driver_gave(key, block)) {
+        if key.is_some_and(|key| !self.journal.ledger().driver_gave(key, block)) {
             self.outbox.count_lost(1);
         }
     }

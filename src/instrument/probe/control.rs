@@ -9,7 +9,7 @@ use std::sync::{Mutex, OnceLock};
 use crate::buffers::{Buffers, Record};
 use crate::cupti::{Callbacks, Cupti};
 use crate::forecast::Forecasting;
-use crate::ledger::Ledger;
+use crate::journal::Journal;
 use crate::os;
 use crate::outbox::Outbox;
 use crate::tap::Tap;
@@ -25,7 +25,7 @@ pub struct Control {
     tap: &'static Tap,
     /// The tracer's subscription, for callbacks, which may not lock `state`. 0 is none.
     subscriber: AtomicUsize,
-    ledger: &'static Mutex<Ledger>,
+    journal: &'static Journal,
     /// The probe's exit handler.
     at_exit: extern "C" fn(),
 }
@@ -54,7 +54,7 @@ impl Control {
         buffers: &'static Buffers,
         forecasting: &'static Forecasting,
         tap: &'static Tap,
-        ledger: &'static Mutex<Ledger>,
+        journal: &'static Journal,
         at_exit: extern "C" fn(),
     ) -> Self {
         Self {
@@ -65,7 +65,7 @@ impl Control {
             forecasting,
             tap,
             subscriber: AtomicUsize::new(0),
-            ledger,
+            journal,
             at_exit,
         }
     }
@@ -113,7 +113,7 @@ impl Control {
         state.usable = state.tracer.is_some();
         self.note_subscriber(state);
         // Without a subscription there are only API records, which carry no sizes.
-        os::lock(self.ledger).follow_driver(self.subscriber.load(SeqCst) != 0);
+        self.journal.ledger().follow_driver(self.subscriber.load(SeqCst) != 0);
         let tracing = if state.usable { Tracing::On } else { Tracing::Off };
         self.outbox.send(Message::Tracing { at: os::now(), state: tracing });
     }
@@ -234,7 +234,7 @@ impl Control {
             self.tap.is_alone.store(false, SeqCst);
             tracer.stop();
             self.buffers.write_off();
-            os::lock(self.ledger).follow_driver(false);
+            self.journal.ledger().follow_driver(false);
         }
     }
 

@@ -46,7 +46,7 @@ impl Launches {
                     binds.push((at, tag));
                 }
             }
-            Note::Ended { .. } | Note::Waited(_) => {}
+            Note::Ended { .. } | Note::Waited(_) | Note::Timed { .. } => {}
         }
     }
 

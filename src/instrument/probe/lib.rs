@@ -18,6 +18,7 @@ mod forecast;
 #[path = "../../gpu_events.rs"]
 pub mod gpu_events;
 mod guard;
+mod journal;
 mod launches;
 mod ledger;
 mod notes;
@@ -134,7 +135,7 @@ pub extern "C" fn gpuspan_out_of_memory(device: u32, requested: u64, allowed: u6
 /// Says that the tensor at this address is part of a model.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpuspan_mark_weights(address: u64) {
-    with_session(|session| os::lock(session.ledger).mark_weights(address));
+    with_session(|session| session.journal.ledger().mark_weights(address));
 }
 
 /// Has failures of PyTorch's allocator wait. Returns whether they will.
@@ -166,7 +167,7 @@ pub extern "C" fn gpuspan_guard_limit(device: u32, bytes: u64) {
 /// Says what PyTorch's pool has left of a device, after its cache was emptied.
 #[unsafe(no_mangle)]
 pub extern "C" fn gpuspan_guard_reserved(device: u32, bytes: u64) {
-    with_session(|session| os::lock(session.ledger).set_reserved(device, bytes));
+    with_session(|session| session.journal.ledger().set_reserved(device, bytes));
 }
 
 /// Says that this thread runs an event loop.

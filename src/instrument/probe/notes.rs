@@ -8,6 +8,7 @@ pub enum Note {
     Bound { thread: [u32; 2], tag: u64, at: u64 },
     Ended { owner: u64, at: u64 },
     Waited(Wait),
+    Timed { at: u64, nanos: u64 },
 }
 
 /// A wait for the device, behind launches that were only counted.
@@ -69,6 +70,7 @@ impl Note {
         let (Self::Launched(Launch { at, .. })
         | Self::Bound { at, .. }
         | Self::Ended { at, .. }
+        | Self::Timed { at, .. }
         | Self::Waited(Wait { at, .. })) = self;
         *at
     }

@@ -4,7 +4,6 @@
 //! every other part is given what it needs here.
 
 use std::ptr;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use crate::allocations::DriverMemory;
@@ -13,7 +12,7 @@ use crate::connection::{self, Connection};
 use crate::control::Control;
 use crate::forecast::Forecasting;
 use crate::guard::Guard;
-use crate::ledger::Ledger;
+use crate::journal::Journal;
 use crate::notes::{Forecast, Launch, Note};
 use crate::os::{self, contained};
 use crate::outbox::Outbox;
@@ -35,7 +34,7 @@ pub struct Session {
     pub buffers: &'static Buffers,
     pub forecasting: &'static Forecasting,
     pub tap: &'static Tap,
-    pub ledger: &'static Mutex<Ledger>,
+    pub journal: &'static Journal,
     pub timers: &'static Timers,
     pub control: &'static Control,
     pub driver_memory: DriverMemory,
@@ -54,9 +53,10 @@ impl Session {
         let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
         let budget = std::env::var("_GPUSPAN_BUDGET").ok().and_then(|share| share.parse().ok());
         let (tags, outbox, forecasting) = (Tags { inherited }, leak(outbox), leak(Forecasting::new(budget)));
-        let (buffers, ledger, tap) = (leak(Buffers::default()), leak(Mutex::default()), leak(Tap::default()));
+        let (buffers, journal, tap) =
+            (leak(Buffers::default()), leak(Journal::new(outbox)), leak(Tap::default()));
         let guard =
-            is_set("_GPUSPAN_GUARD").then(|| leak(Guard::new(outbox, ledger, tags, &forecasting.gate)));
+            is_set("_GPUSPAN_GUARD").then(|| leak(Guard::new(outbox, journal, tags, &forecasting.gate)));
         Self {
             guard,
             tags,
@@ -64,11 +64,11 @@ impl Session {
             buffers,
             forecasting,
             tap,
-            ledger,
+            journal,
             timers: leak(Timers::default()),
-            control: leak(Control::new(outbox, buffers, forecasting, tap, ledger, at_exit)),
-            driver_memory: DriverMemory { ledger, outbox, tags, guard },
-            torch_memory: TorchMemory { ledger, outbox, tags },
+            control: leak(Control::new(outbox, buffers, forecasting, tap, journal, at_exit)),
+            driver_memory: DriverMemory { journal, outbox, tags, guard },
+            torch_memory: TorchMemory { journal, outbox, tags },
         }
     }
 
@@ -102,8 +102,8 @@ impl Session {
             }
             libc::atexit(at_exit);
         }
-        let Self { outbox, control, buffers, forecasting, ledger, timers, tags, guard, .. } = *session;
-        let shared = Shared { outbox, control, buffers, forecasting, ledger, timers, tags, guard };
+        let Self { outbox, control, buffers, forecasting, journal, timers, tags, guard, .. } = *session;
+        let shared = Shared { outbox, control, buffers, forecasting, journal, timers, tags, guard };
         let worker = Worker::new(shared, inbox, connection);
         let thread = std::thread::Builder::new().name("gpuspan-probe".into());
         if os::with_signals_blocked(|| thread.spawn(move || worker.run())).is_err() {

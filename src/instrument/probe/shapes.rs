@@ -4,7 +4,7 @@
 //! same ones. What a thread has just launched says where in the model it is, and the tensors that
 //! it has just allocated say how large the input is.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::hash::{BuildHasher, Hash};
 
 use rustc_hash::FxBuildHasher;
@@ -19,9 +19,10 @@ const COPY: [u32; 16] = [276, 277, 278, 279, 280, 281, 305, 306, 397, 398, 399, 
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shape {
-    /// This function and the seven before it. With three, attention missed the size of its KV cache.
+    /// This function and the seven before it. With three, attention missed the size of its KV cache. Also
+    /// roughly how much of `size` is this launch's own, which tells attention's prefill from its decoding.
     pub site: u64,
-    /// The same, with all launches by `cuLaunchKernelEx` alike. cuBLAS and cuDNN use that for kernels
+    /// Those eight, with all launches by `cuLaunchKernelEx` alike. cuBLAS and cuDNN use that for kernels
     /// which they choose from hundreds by the input's size, so a new size has new sites in known places.
     pub place: u64,
     pub function: u64,
@@ -45,21 +46,30 @@ struct Step {
     size: u64,
 }
 
-const NO_TRAIL: [Step; 8] = [Step { function: 0, fixed_function: 0, size: 0 }; 8];
+/// A thread's last launches. Its hashes and its sum roll on, since each launch of the app waits for them.
+struct Trail {
+    steps: [Step; TRAIL_STEPS],
+    oldest: usize,
+    all: Step,
+    /// Since the last launch.
+    allocated: u64,
+}
+
+const TRAIL_STEPS: usize = 8;
+const NO_STEP: Step = Step { function: 0, fixed_function: 0, size: 0 };
+const NO_TRAIL: Trail = Trail { steps: [NO_STEP; TRAIL_STEPS], oldest: 0, all: NO_STEP, allocated: 0 };
 
 thread_local! {
-    static TRAIL: Cell<[Step; 8]> = const { Cell::new(NO_TRAIL) };
-    static ALLOCATED: Cell<u64> = const { Cell::new(0) };
+    static TRAIL: RefCell<Trail> = const { RefCell::new(NO_TRAIL) };
 }
 
 pub fn note_allocation(bytes: u64) {
-    ALLOCATED.set(ALLOCATED.get().saturating_add(bytes));
+    TRAIL.with_borrow_mut(|trail| trail.allocated = trail.allocated.saturating_add(bytes));
 }
 
 /// A job's shapes must not depend on what its thread did before.
 pub fn forget_trail() {
     TRAIL.set(NO_TRAIL);
-    ALLOCATED.take();
 }
 
 pub fn is_one_kernel(id: u32) -> bool {
@@ -114,20 +124,33 @@ fn hash(value: impl Hash) -> u64 {
     FxBuildHasher.hash_one(value)
 }
 
+/// The hash of a trail, after one step has come and the oldest has gone.
+fn roll(all: u64, newest: u64, oldest: u64) -> u64 {
+    const BASE: u64 = 0x9e37_79b9_7f4a_7c15;
+    const OLDEST: u64 = BASE.wrapping_pow(TRAIL_STEPS as u32);
+    all.wrapping_mul(BASE).wrapping_add(newest).wrapping_sub(oldest.wrapping_mul(OLDEST))
+}
+
 /// Adds a launch to this thread's trail, and returns the shape of the whole.
 fn follow(step: Step) -> Shape {
-    let step = Step { size: step.size.saturating_add(ALLOCATED.take()), ..step };
-    let mut steps = TRAIL.get();
-    steps.copy_within(1.., 0);
-    steps[7] = step;
-    TRAIL.set(steps);
-    Shape {
-        site: hash(steps.map(|step| step.function)),
-        place: hash(steps.map(|step| step.fixed_function)),
-        function: step.function,
-        size: steps.iter().fold(0, |sum, step| sum.saturating_add(step.size)),
-        is_graph: false,
-    }
+    TRAIL.with_borrow_mut(|Trail { steps, oldest, all, allocated }| {
+        let size = step.size.saturating_add(std::mem::take(allocated)).min(u64::MAX / TRAIL_STEPS as u64);
+        let gone = std::mem::replace(&mut steps[*oldest], Step { size, ..step });
+        *oldest = (*oldest + 1) % TRAIL_STEPS;
+        *all = Step {
+            function: roll(all.function, step.function, gone.function),
+            fixed_function: roll(all.fixed_function, step.fixed_function, gone.fixed_function),
+            size: all.size - gone.size + size,
+        };
+        let own_part = (all.size / size.max(1)).max(1).ilog2() / 2;
+        Shape {
+            site: all.function ^ u64::from(own_part),
+            place: all.fixed_function,
+            function: step.function,
+            size: all.size,
+            is_graph: false,
+        }
+    })
 }
 
 #[cfg(test)]
@@ -187,6 +210,33 @@ mod tests {
         assert_eq!(after(7, 5000), Shape { size: 5064, ..after(7, 1000) });
         assert_ne!(after(7, 1000).site, after(8, 1000).site);
         assert_ne!(after(7, 1000).place, after(8, 1000).place);
+    }
+
+    #[test]
+    fn only_the_last_eight_launches_count_and_their_order_does() {
+        let after = |functions: &[usize]| {
+            forget_trail();
+            functions.iter().map(|function| of_kernel(1, *function, WARP)).last().unwrap()
+        };
+        let eight = after(&[1, 2, 3, 4, 5, 6, 7, 8]);
+        assert_eq!((after(&[9, 9, 5, 1, 2, 3, 4, 5, 6, 7, 8]), eight.size), (eight, 8 * 32));
+        assert_ne!(after(&[9, 2, 3, 4, 5, 6, 7, 8]).place, eight.place);
+        assert_ne!(after(&[2, 1, 3, 4, 5, 6, 7, 8]).place, eight.place);
+    }
+
+    #[test]
+    fn a_small_result_from_a_large_input_has_a_site_of_its_own() {
+        let attention = |cache, result| {
+            forget_trail();
+            note_allocation(cache);
+            of_kernel(1, 7, WARP);
+            note_allocation(result);
+            of_kernel(1, 9, WARP)
+        };
+        let (prefill, decoding) = (attention(5_000_000, 1_000_000), attention(5_993_000, 7000));
+        assert_eq!((prefill.place, prefill.size), (decoding.place, decoding.size));
+        assert_ne!(prefill.site, decoding.site);
+        assert_eq!(attention(10_000_000, 2_000_000).site, prefill.site);
     }
 
     #[test]

@@ -7,10 +7,9 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
-use crate::ledger::{Block, Ledger};
+use crate::journal::{Journal, Tensor};
 use crate::outbox::Outbox;
 use crate::tags::Tags;
 use crate::wire::{Memory, Room};
@@ -94,7 +93,7 @@ pub fn pass_on_shortage(size: i64, allocated: usize, reserved: usize, device: De
 
 /// Keeps the ledger for the tensors in PyTorch's pool.
 pub struct TorchMemory {
-    pub ledger: &'static Mutex<Ledger>,
+    pub journal: &'static Journal,
     pub outbox: &'static Outbox,
     pub tags: Tags,
 }
@@ -102,24 +101,16 @@ pub struct TorchMemory {
 impl TorchMemory {
     /// A tensor was allocated, or freed if `size` is negative.
     pub fn on_tensor(&self, device: u32, address: *mut c_void, size: i64, allocated: usize, reserved: usize) {
-        let mut ledger = os::lock(self.ledger);
-        // A forked child can drop its parent's tensors, but the pool is not its own.
-        if size < 0 && !ledger.has_pool(device) {
-            return;
+        if size > 0 {
+            shapes::note_allocation(size.unsigned_abs());
         }
-        shapes::note_allocation(size.max(0).unsigned_abs());
-        ledger.set_pool(device, allocated as u64, reserved as u64);
-        let (address, owner) = (address.addr() as u64, self.tags.owner());
-        match u64::try_from(size) {
-            Ok(bytes) if ledger.pool_gave(address, Block { owner, bytes, device, is_weights: false }) => {}
-            Ok(_) => self.outbox.count_lost(1),
-            Err(_) => ledger.pool_took_back(address),
-        }
+        let (address, allocated, reserved) = (address.addr() as u64, allocated as u64, reserved as u64);
+        self.journal.list(Tensor { address, size, owner: self.tags.owner(), device, allocated, reserved });
     }
 
     /// An allocation failed. The allocator is still locked, so nobody has let go of memory yet.
     pub fn on_shortage(&self, device: u32, allocated: usize, reserved: usize) {
-        let mut ledger = os::lock(self.ledger);
+        let mut ledger = self.journal.ledger();
         ledger.set_pool(device, allocated as u64, reserved as u64);
         let _ = AT_FAILURE.try_with(|slot| slot.set(Some((os::now(), ledger.snapshot(device)))));
     }
@@ -128,7 +119,7 @@ impl TorchMemory {
     pub fn on_observed_shortage(&self, device: u32, requested: u64, room: Room) {
         // The observer has waited for the GIL, and meanwhile a holder's job may have ended.
         let (at, memory) =
-            AT_FAILURE.take().unwrap_or_else(|| (os::now(), os::lock(self.ledger).snapshot(device)));
+            AT_FAILURE.take().unwrap_or_else(|| (os::now(), self.journal.ledger().snapshot(device)));
         self.outbox.send_shortage(at, self.tags.owner(), device, requested, Some(room), memory);
     }
 }

@@ -2,7 +2,6 @@
 //! their launches, and sends them to the sidecar with whatever the app's threads have queued.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::mpsc::SyncSender;
 use std::time::{Duration, Instant};
 
@@ -15,8 +14,8 @@ use crate::control::{Control, Delivery};
 use crate::driver;
 use crate::forecast::{Forecaster, Forecasting};
 use crate::guard::Guard;
+use crate::journal::Journal;
 use crate::launches::Launches;
-use crate::ledger::Ledger;
 use crate::notes::{Note, What};
 use crate::os::{self, contained};
 use crate::outbox::{Command, Inbox, Outbox};
@@ -39,7 +38,7 @@ pub struct Shared {
     pub control: &'static Control,
     pub buffers: &'static Buffers,
     pub forecasting: &'static Forecasting,
-    pub ledger: &'static Mutex<Ledger>,
+    pub journal: &'static Journal,
     pub timers: &'static Timers,
     pub tags: Tags,
     pub guard: Option<&'static Guard>,
@@ -81,7 +80,7 @@ impl Worker {
     pub fn run(mut self) {
         while self.finishing.is_none() {
             if let Some(stream) = self.connection.connect_if_due() {
-                os::lock(self.shared.ledger).mark_all_changed();
+                self.shared.journal.ledger().mark_all_changed();
                 (self.cost_reported_at, self.last_cost) = (0, None);
                 self.shared.guard.inspect(|guard| guard.listen(stream));
             }
@@ -154,7 +153,7 @@ impl Worker {
     }
 
     fn send_memory(&mut self) {
-        let changes = os::lock(self.shared.ledger).take_changes();
+        let changes = self.shared.journal.ledger().take_changes();
         changes.into_iter().for_each(|(ordinal, memory)| self.send_about(ordinal, Message::Memory(memory)));
     }
 
@@ -178,6 +177,7 @@ impl Worker {
         if self.forecaster.wants_tap() && !guard.is_some_and(|guard| guard.line.has_questions()) {
             control.rely_on_wrappers();
         }
+        self.forecaster.is_tapped = control.is_tapped();
         if self.cost_reported_at + COST_INTERVAL_NS < os::now() {
             self.report_cost();
         }
@@ -185,7 +185,7 @@ impl Worker {
 
     fn report_cost(&mut self) {
         self.cost_reported_at = os::now();
-        let Some(overhead) = self.forecaster.overhead(self.shared.control.is_tapped()) else { return };
+        let Some(overhead) = self.forecaster.overhead() else { return };
         let is_counted = self.forecaster.wants_counting(os::now());
         let error = self.forecaster.error_bound().filter(|_| is_counted);
         let cost = Message::Cost { overhead, error };

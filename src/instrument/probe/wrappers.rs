@@ -1,11 +1,13 @@
 //! The functions that stand in for the driver's launches. `tap` says why, and puts them in place.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::atomic::Ordering;
 
 use cudarc::driver::result::ctx;
 
-use crate::os::contained;
+use crate::notes::Note;
+use crate::os::{self, contained};
 use crate::session::Session;
 use crate::shapes::{self, Dimensions, Shape};
 use crate::tap::{self, PASSING, Passing};
@@ -14,6 +16,13 @@ type Pointer = *mut c_void;
 type Launch =
     unsafe extern "C" fn(Pointer, u32, u32, u32, u32, u32, u32, u32, Pointer, Pointer, Pointer) -> u32;
 type LaunchWithConfig = unsafe extern "C" fn(Pointer, Pointer, Pointer, Pointer) -> u32;
+
+/// One launch in so many is timed. It is a prime, so that it falls on each kernel of a model's layer in turn.
+const TIMED_EVERY: u32 = 61;
+
+thread_local! {
+    static LAUNCHES: Cell<u32> = const { Cell::new(0) };
+}
 
 /// In the order of `tap::IDS`.
 pub fn addresses() -> [usize; 4] {
@@ -76,6 +85,8 @@ unsafe extern "C" fn launch_with_config<const INDEX: usize>(
 /// Notes the launch, unless CUPTI's callback will.
 fn pass_on(shape_in: impl FnOnce(usize) -> Shape, launch: impl FnOnce() -> u32) -> u32 {
     let session = Session::get().filter(|session| session.forecasting.is_allowed());
+    let is_timed = LAUNCHES.replace((LAUNCHES.get() + 1) % TIMED_EVERY) == 0;
+    let timed_from = is_timed.then(os::now);
     let _under_way = session.map(|session| session.tap.begin_launch());
     contained(|| {
         let session = session?;
@@ -87,6 +98,9 @@ fn pass_on(shape_in: impl FnOnce(usize) -> Shape, launch: impl FnOnce() -> u32) 
         Some(())
     });
     let status = launch();
+    if let Some((session, at)) = session.zip(timed_from) {
+        session.outbox.note(Note::Timed { at, nanos: os::now() - at });
+    }
     // Another thread was switching the callbacks on, and they came too late for this launch.
     if let (Some(Passing::ToNote(shape)), Some(session), 0) = (PASSING.take(), session, status) {
         contained(|| {

@@ -9,8 +9,11 @@ use crate::wire::{LEAST_JUDGED_NS, Operation};
 
 /// A work whose forecast is this near bears out all its places.
 const TOLERANCE: f64 = 0.03;
-/// In a work that missed, the places that are this far off are to blame.
+/// The places that are this far off are to blame for a work's error.
 const PLACE_TOLERANCE: f64 = 0.1;
+/// A shape is not typical of its place if one of about its size is this many times as frequent. A language
+/// model's head is such a one: it follows the same kernels as each layer's first product, and takes far longer.
+const FAR_MORE_OFTEN: f64 = 4.0;
 const MAX_OPEN_WORKS: usize = 4096;
 /// Of all open works: about 12 MiB. A work that finds no room has no forecast.
 const MAX_SHAPES: usize = 131_072;
@@ -20,6 +23,8 @@ const MAX_SHAPES: usize = 131_072;
 pub struct Finding {
     pub began: u64,
     pub ended: u64,
+    /// How often a thread took it up.
+    pub bindings: u64,
     pub launches: u64,
     /// Its kernels and copies, traced or forecast, and their time. A graph has many for one launch.
     pub operations: u64,
@@ -39,6 +44,7 @@ struct Seen {
 struct Tally {
     began: u64,
     ended: Option<u64>,
+    bindings: u64,
     launches: u64,
     operations: u64,
     busy: u64,
@@ -62,7 +68,7 @@ impl Audit {
         if self.works.len() == MAX_OPEN_WORKS && !self.works.contains_key(&owner) {
             *self = Self::default();
         }
-        self.works.entry(owner).or_insert_with(|| Tally { began: at, ..Tally::default() });
+        self.works.entry(owner).or_insert_with(|| Tally { began: at, ..Tally::default() }).bindings += 1;
     }
 
     pub fn ended(&mut self, owner: u64, at: u64) {
@@ -128,6 +134,7 @@ impl Audit {
             Finding {
                 began: work.began,
                 ended: work.ended.unwrap_or(watermark),
+                bindings: work.bindings,
                 launches: work.launches,
                 operations: work.operations,
                 busy: work.busy,
@@ -184,15 +191,37 @@ impl Tally {
         }
         let total = f64::max(total, LEAST_JUDGED_NS as f64);
         for (place, account) in by_place {
-            if error.abs() <= TOLERANCE * total {
-                forecasts.confirm(place, &account.shapes);
-            } else if account.error.abs() > (PLACE_TOLERANCE * account.truth).max(TOLERANCE * total) {
+            // Kernels that overlap trade time among their places, which then cancels out.
+            let is_off = account.error.abs() > PLACE_TOLERANCE * account.truth;
+            let share = if is_off { account.error.abs().min(error.abs()) / total } else { 0.0 };
+            if forecasts.blame(place, share) {
                 forecasts.refute(place, &account.shapes);
+            } else if error.abs() <= TOLERANCE * total {
+                forecasts.confirm(place, &account.shapes);
             }
         }
-        self.seen
-            .iter()
-            .for_each(|(shape, seen)| forecasts.learn(*shape, seen.what, seen.nanos / seen.count));
+        self.teach(forecasts);
         (is_covered && !self.is_counted).then_some(error / total)
+    }
+
+    fn teach(&self, forecasts: &mut Forecasts) {
+        // By the power of two of their size, so that a long work's thousands of sizes are not compared in pairs.
+        let mut most = FxHashMap::<(u64, u32), f64>::default();
+        let octave = |shape: &Shape| shape.size.max(1).ilog2();
+        for (shape, seen) in &self.seen {
+            for near in octave(shape).saturating_sub(1)..=octave(shape) + 1 {
+                let most = most.entry((shape.place, near)).or_default();
+                *most = most.max(seen.count);
+            }
+        }
+        let mut lessons: Vec<_> = self.seen.iter().collect();
+        // A new place learns from the first, whatever that is.
+        lessons.sort_unstable_by(|(_, one), (_, other)| other.count.total_cmp(&one.count));
+        for (shape, seen) in lessons {
+            // Where some launches were only counted, the frequent ones may be missing.
+            let is_typical = most[&(shape.place, octave(shape))] <= FAR_MORE_OFTEN * seen.count
+                && (!self.is_counted || seen.count > FAR_MORE_OFTEN);
+            forecasts.learn(*shape, seen.what, seen.nanos / seen.count, is_typical);
+        }
     }
 }

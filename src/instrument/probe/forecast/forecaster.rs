@@ -25,6 +25,8 @@ pub struct Forecaster<'a> {
     check: Check,
     /// Whether CUPTI has recorded since it was last finalized.
     lingers: bool,
+    /// Whether the wrappers see the launches alone.
+    pub is_tapped: bool,
     /// Kernels that were traced before this may still have been running.
     counting_since: u64,
     must_trace: bool,
@@ -65,6 +67,7 @@ impl<'a> Forecaster<'a> {
             traced,
             check,
             lingers: true,
+            is_tapped: false,
             counting_since: 0,
             must_trace: false,
             has_served: false,
@@ -76,6 +79,7 @@ impl<'a> Forecaster<'a> {
             Note::Bound { tag: 0, .. } => {}
             Note::Bound { tag, at, .. } => self.audit.began(owner_of(tag), at),
             Note::Ended { owner, at } => self.audit.ended(owner, at),
+            Note::Timed { nanos, .. } => self.policy.costs.timed(self.way(), nanos),
             Note::Waited(wait) => {
                 if wait.is_for_all {
                     self.check = Check::Done;
@@ -207,14 +211,18 @@ impl<'a> Forecaster<'a> {
         self.forecasting.is_allowed() && self.policy.is_too_dear(Way::Called)
     }
 
-    /// The share of their time by which works are slowed now, as an estimate.
-    pub fn overhead(&self, is_tapped: bool) -> Option<f64> {
-        self.policy.costs.of(match (self.forecasting.is_tracing(), self.lingers, is_tapped) {
+    fn way(&self) -> Way {
+        match (self.forecasting.is_tracing(), self.lingers, self.is_tapped) {
             (true, _, _) => Way::Tracing,
             (false, true, _) => Way::Lingering,
             (false, false, false) => Way::Called,
             (false, false, true) => Way::Tapped,
-        })
+        }
+    }
+
+    /// The share of their time by which works are slowed now, as an estimate.
+    pub fn overhead(&self) -> Option<f64> {
+        self.policy.costs.in_all(self.way())
     }
 
     pub fn error_bound(&self) -> Option<f64> {

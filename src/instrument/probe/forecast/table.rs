@@ -27,6 +27,10 @@ const TINY_NS: f64 = 4000.0;
 const MEMORY: u8 = 4;
 /// How many works must bear a place out after its first miss. Each further miss doubles it.
 const FIRST_DOUBT: u32 = 4;
+/// A place's errors are remembered for about this many works. With a larger root mean square, more than one
+/// forecast in twenty would be 5% off.
+const SPREAD_MEMORY: f64 = 16.0;
+const MAX_SPREAD: f64 = 0.025;
 
 #[derive(Clone, Copy)]
 struct Point {
@@ -41,6 +45,8 @@ struct Curve {
     points: Vec<Point>,
     doubt: u32,
     misses: u32,
+    /// Of a place: the mean square of its errors.
+    variance: f64,
     /// The last size that a trusted site answered for, and the length. A model's layers ask for it in turn.
     last_answer: Cell<Option<(u64, f64)>>,
 }
@@ -62,6 +68,10 @@ fn on_line(one: Point, other: Point, size: f64) -> f64 {
 }
 
 impl Curve {
+    fn unproven(what: What) -> Self {
+        Self { what, points: Vec::new(), doubt: 1, misses: 0, variance: 0.0, last_answer: Cell::new(None) }
+    }
+
     fn first_above(&self, size: f64) -> usize {
         self.points.partition_point(|point| point.size < size)
     }
@@ -120,16 +130,16 @@ impl Forecasts {
         self.sites.get(&shape.site).is_some_and(|it| it.point_within(shape.size as f64, SAME_SIZE).is_some())
     }
 
-    /// `nanos` is the mean of one work's launches of this shape.
-    pub fn learn(&mut self, shape: Shape, what: What, nanos: f64) {
+    /// `nanos` is the mean of one work's launches of this shape. A known place learns only from a typical one.
+    pub fn learn(&mut self, shape: Shape, what: What, nanos: f64, is_typical: bool) {
         let Self { sites, places, functions, points } = self;
-        for (curves, key) in [(sites, shape.site), (places, shape.place), (functions, shape.function)] {
+        let is_new = places.get(&shape.place).is_none_or(|place| place.points.is_empty());
+        let place = (is_typical || is_new).then_some((places, shape.place));
+        for (curves, key) in [(sites, shape.site), (functions, shape.function)].into_iter().chain(place) {
             if curves.len() == MAX_CURVES && !curves.contains_key(&key) {
                 continue;
             }
-            let unproven =
-                Curve { what, points: Vec::new(), doubt: 1, misses: 0, last_answer: Cell::new(None) };
-            let curve = curves.entry(key).or_insert(unproven);
+            let curve = curves.entry(key).or_insert(Curve::unproven(what));
             curve.what = what;
             curve.last_answer.take();
             let size = shape.size as f64;
@@ -154,7 +164,15 @@ impl Forecasts {
         }
     }
 
-    /// A work did not. What was learnt there is of no use then.
+    /// The place was to blame for this error, as a share of a work's time. Returns whether it varies too much.
+    pub fn blame(&mut self, place: u64, error: f64) -> bool {
+        self.places.get_mut(&place).is_some_and(|curve| {
+            curve.variance += (error * error - curve.variance) / SPREAD_MEMORY;
+            curve.variance.sqrt() > MAX_SPREAD
+        })
+    }
+
+    /// What was learnt in the place is of no use.
     pub fn refute(&mut self, place: u64, shapes: &[Shape]) {
         let mut clear = |curve: &mut Curve| {
             self.points -= std::mem::take(&mut curve.points).len();
@@ -167,7 +185,7 @@ impl Forecasts {
         }
         if let Some(curve) = self.places.get_mut(&place) {
             clear(curve);
-            curve.misses += 1;
+            (curve.misses, curve.variance) = (curve.misses + 1, 0.0);
         }
     }
 }
@@ -184,7 +202,7 @@ mod tests {
 
     fn taught(known: &[(u64, f64)]) -> Forecasts {
         let mut forecasts = Forecasts::default();
-        known.iter().for_each(|&(size, nanos)| forecasts.learn(shape(1, size), KERNEL, nanos));
+        known.iter().for_each(|&(size, nanos)| forecasts.learn(shape(1, size), KERNEL, nanos, true));
         forecasts
     }
 
@@ -213,7 +231,7 @@ mod tests {
         forecasts.confirm(1, &[shape(1, 1000)]);
         assert!(forecasts.get(elsewhere).unwrap().is_trusted);
         forecasts.refute(1, &[shape(1, 1000)]);
-        forecasts.learn(shape(1, 1000), KERNEL, 500.0);
+        forecasts.learn(shape(1, 1000), KERNEL, 500.0, true);
         assert_eq!([elsewhere, shape(1, 1000)].map(|it| forecasts.get(it).unwrap().is_trusted), [false; 2]);
     }
 
@@ -223,7 +241,7 @@ mod tests {
         forecasts.confirm(1, &[shape(1, 1000)]);
         let nanos = |forecasts: &Forecasts, size| forecasts.get(shape(1, size)).map(|it| it.nanos);
         assert_eq!([1200, 1000, 1000].map(|size| nanos(&forecasts, size)), [70.0, 50.0, 50.0].map(Some));
-        forecasts.learn(shape(1, 1000), KERNEL, 60.0);
+        forecasts.learn(shape(1, 1000), KERNEL, 60.0, true);
         assert_eq!(nanos(&forecasts, 1000), Some(55.0));
         forecasts.refute(1, &[shape(1, 1000)]);
         assert_eq!(nanos(&forecasts, 1000), None);
@@ -233,7 +251,7 @@ mod tests {
     fn the_table_stops_growing() {
         let mut forecasts = Forecasts::default();
         for key in 0..MAX_CURVES as u64 + 10 {
-            (5..15).for_each(|power| forecasts.learn(shape(key, 1 << power), KERNEL, 1.0));
+            (5..15).for_each(|power| forecasts.learn(shape(key, 1 << power), KERNEL, 1.0, true));
         }
         let all = [&forecasts.sites, &forecasts.places, &forecasts.functions];
         let points: usize = all.iter().flat_map(|it| it.values()).map(|curve| curve.points.len()).sum();

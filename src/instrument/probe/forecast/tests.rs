@@ -84,7 +84,7 @@ fn site(site: u64) -> Shape {
     Shape { site, place: site, function: site, size: 1000, is_graph: false }
 }
 
-/// The requests of an H200's record. Its columns are the request, some of a shape's keys, and its size,
+/// The requests of a real card's record. Its columns are the request, some of a shape's keys, and its size,
 /// count and length.
 fn requests_in(packed: &[u8]) -> Vec<Vec<(Shape, u64, u64)>> {
     let mut text = String::new();
@@ -142,10 +142,27 @@ fn of_an_engines_steps_95_percent_are_forecast_within_5_percent() {
     assert!(errors.len() >= 20 && 20 * missed <= errors.len());
 }
 
-/// cuDNN runs one convolution on several streams, whose overlap makes equal clips differ by 8%.
 #[test]
-fn wav2vec2_is_never_forecast() {
+fn a_language_models_head_does_not_lengthen_the_forecasts_of_new_products() {
+    let errors = errors_in(include_bytes!("../../../../tests/fixtures/h100/qwen2-shapes.csv.gz"));
+    assert!(errors.len() >= 40 && are_within_5_percent(&errors));
+}
+
+#[test]
+fn an_engine_that_has_run_for_long_has_most_steps_forecast() {
+    let errors = errors_in(include_bytes!("../../../../tests/fixtures/h100/batching-shapes.csv.gz"));
+    let missed = errors.iter().filter(|error| error.abs() > 0.05).count();
+    assert!(errors.len() >= 400 && 20 * missed <= errors.len());
+}
+
+/// cuDNN runs one convolution on several streams. Their overlap made equal clips differ by 8% on the H200's
+/// host, and by 2% on the H100's.
+#[test]
+fn wav2vec2_is_forecast_only_where_it_is_steady_enough() {
     assert!(errors_in(include_bytes!("../../../../tests/fixtures/h200/wav2vec2-shapes.csv.gz")).is_empty());
+    let errors = errors_in(include_bytes!("../../../../tests/fixtures/h100/wav2vec2-shapes.csv.gz"));
+    let missed = errors.iter().filter(|error| error.abs() > 0.05).count();
+    assert!(errors.len() >= 50 && 20 * missed <= errors.len());
 }
 
 #[test]
@@ -165,12 +182,28 @@ fn the_budget_decides_and_the_estimate_follows() {
         let forecasting = Forecasting::new(budget);
         let mut app = App::new(&forecasting);
         let forecast = app.count_forecast(10, &[(site(1), 4000, 2000)], FAST);
-        (forecast, (app.forecaster.overhead(true).unwrap() * 1000.0).floor())
+        app.forecaster.is_tapped = true;
+        (forecast, (app.forecaster.overhead().unwrap() * 1000.0).floor())
     };
     assert_eq!(
         [None, Some(0.5), Some(0.2), BUDGET].map(outcome),
-        [(0, 187.0), (0, 187.0), (5, 76.0), (5, 13.0)]
+        [(0, 191.0), (0, 191.0), (5, 92.0), (5, 28.0)]
     );
+}
+
+#[test]
+fn the_estimate_follows_how_long_launches_take_and_not_those_that_waited() {
+    let per_mille = |timings: [u64; 2]| {
+        let forecasting = Forecasting::new(Some(1.0));
+        let mut app = App::new(&forecasting);
+        for nanos in timings.repeat(20) {
+            app.forecaster.note(Note::Timed { at: 1, nanos });
+        }
+        app.run(&[(site(1), 4000, 2000)], FAST);
+        (app.forecaster.overhead().unwrap() * 1000.0).floor()
+    };
+    // A launch of 3.4 µs is one of 2 µs with 1.4 µs of tracing.
+    assert_eq!([[3400; 2], [6800; 2], [3400, 900_000]].map(per_mille), [74.0, 141.0, 74.0]);
 }
 
 #[test]
@@ -214,6 +247,19 @@ fn a_kernel_whose_length_depends_on_its_data_is_always_traced() {
         let erratic = [(site(2), 1, 1_000_000 * (1 + round % 3))];
         assert_eq!(app.run(&erratic, FAST), None);
         assert!(app.count_forecast(12, &usual, FAST) > 0);
+    }
+}
+
+#[test]
+fn a_rare_function_that_is_often_8_percent_off_ends_up_traced_and_the_rest_is_not() {
+    let (forecasting, usual) = (Forecasting::new(BUDGET), [(site(1), 4000, 2000)]);
+    let mut app = App::new(&forecasting);
+    let erratic = |round: u64| [(site(2), 1, 1_000_000), (site(3), 1, 500_000 + 200_000 * (round % 2))];
+    (0..10).for_each(|round| _ = app.run(&erratic(round), FAST));
+    app.count_forecast(30, &usual, FAST);
+    for round in 10..20 {
+        assert_eq!(app.run(&erratic(round), FAST), None);
+        assert!(app.count_forecast(40, &usual, FAST) > 30);
     }
 }
 

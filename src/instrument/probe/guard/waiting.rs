@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::line::{Answer, Line};
 use crate::forecast::{Gate, Visit};
-use crate::ledger::Ledger;
+use crate::journal::Journal;
 use crate::outbox::Outbox;
 use crate::tags::Tags;
 use crate::wire::{Hindrance, Message, Short};
@@ -36,7 +36,7 @@ pub fn note_capture(is_capturing: bool) {
 pub struct Guard {
     pub line: &'static Line,
     outbox: &'static Outbox,
-    ledger: &'static Mutex<Ledger>,
+    journal: &'static Journal,
     tags: Tags,
     /// Our own calls to CUDA must not meet CUPTI as it starts again. A chore has a visit for as long as it lasts.
     gate: &'static Gate,
@@ -59,17 +59,12 @@ pub struct Wait<'a> {
 }
 
 impl Guard {
-    pub fn new(
-        outbox: &'static Outbox,
-        ledger: &'static Mutex<Ledger>,
-        tags: Tags,
-        gate: &'static Gate,
-    ) -> Self {
+    pub fn new(outbox: &'static Outbox, journal: &'static Journal, tags: Tags, gate: &'static Gate) -> Self {
         let (chore, limits, measured_at, claims, leaves_driver_alone) = Default::default();
         Self {
             line: Box::leak(Box::default()),
             outbox,
-            ledger,
+            journal,
             tags,
             gate,
             chore,
@@ -140,7 +135,7 @@ impl Guard {
 
     fn report(&self, device: u32, short: Option<Short>) {
         // Another thread's allocation between the two would be counted twice, or not at all.
-        let taken = || os::lock(self.ledger).taken(device);
+        let taken = || self.journal.ledger().taken(device);
         let mut attempts = (0..3).map(|_| (taken(), driver::free_bytes(), taken()));
         let steady = attempts.find(|(before, _, after)| before == after);
         let reach = steady.and_then(|(taken, free, _)| Some(free? + taken));
@@ -151,7 +146,7 @@ impl Guard {
     /// A refusal of the driver's cannot be taken back, so this waits before the call, while there is no room.
     pub fn before_driver_call(&self, device: u32, bytes: u64) {
         // PyTorch asks with its pool locked, and no other job could free anything.
-        if self.leaves_driver_alone.load(Ordering::Relaxed) || os::lock(self.ledger).has_pool(device) {
+        if self.leaves_driver_alone.load(Ordering::Relaxed) || self.journal.ledger().has_pool(device) {
             return;
         }
         self.measure_if_due(device);
