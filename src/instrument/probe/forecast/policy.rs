@@ -13,8 +13,8 @@ const WORST_COUNTED: f64 = 0.1;
 /// The errors that are remembered: of this many works, or of more while they have few launches.
 const ERRORS: std::ops::RangeInclusive<usize> = 12..=256;
 const ERRORS_LAUNCHES: u64 = 200_000;
-/// The works in a row that must have had a good forecast, and their kernels.
-const STREAK: Tally = Tally { works: 3, operations: 10_000 };
+/// The works in a row that must have had a good forecast, and their kernels: a few large ones, or more.
+const STREAKS: [Tally; 2] = [Tally { works: 3, operations: 10_000 }, Tally { works: 10, operations: 3000 }];
 /// How long counting lasts before forecasts are checked again: a hundred streaks.
 const TERM: Tally = Tally { works: 300, operations: 1_000_000 };
 /// CUPTI leaks 0.6 MiB of the GPU's memory each time it is finalized. So that these last, each
@@ -94,7 +94,7 @@ impl Policy {
     }
 
     pub fn wants_counting(&self) -> bool {
-        self.tally.has_reached(STREAK)
+        STREAKS.into_iter().any(|streak| self.tally.has_reached(streak))
             && self.error_bound().is_some_and(|bound| bound <= MAX_ERROR)
             && self.is_too_dear(Way::Tracing)
     }
