@@ -83,6 +83,21 @@ def test_nor_is_one_that_turns_short_reported_long(rig, doubles, gpu):
     assert method(run(app, "storm_then", 10, 1)) == "kernels"
 
 
+def test_records_that_do_not_resume_are_noticed_and_started_again(rig, doubles):
+    app = serve(rig, doubles, "13")
+    until_sampled(app)
+    job = run(app, "unrecorded", 5, 40)
+    assert (method(job), job["gpuspan.probe.paused"]) == ("events", True)
+    assert job["gpu.time_ms"] >= 200
+    assert_exact(run(app, "plain", 5, 40), 5, 40)
+
+
+def test_records_without_times_are_lost_and_not_taken_for_no_kernels(rig, doubles):
+    job = run(serve(rig, doubles, "13", ["--timing", "kernels"]), "untimed", 5, 40)
+    assert (method(job), job["gpuspan.incomplete"]) == ("events", True)
+    assert job["gpu.time_ms"] >= 200
+
+
 def test_wrappers_replace_the_callbacks_until_a_launch_goes_past_them(rig, doubles, launcher):
     app = serve(rig, doubles, "13", LAUNCHER=launcher)
     until_sampled(app)

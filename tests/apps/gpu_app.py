@@ -79,6 +79,23 @@ def storms_between_look_ups(count, ms):
     kernels.spin(5, 10)
 
 
+def spin_while_cupti_fails(how, count, ms):
+    """Only on the doubles. The copy is new, so it ends any sampling."""
+    kernels.copy_to_device(1 << 20)
+    ctypes.c_int.in_dll(kernels.use(), "double_records").value = how
+    kernels.spin(count, ms)
+
+
+@served
+def unrecorded(count, ms):
+    spin_while_cupti_fails(1, count, ms)
+
+
+@served
+def untimed(count, ms):
+    spin_while_cupti_fails(2, count, ms)
+
+
 @served
 def graph(count, ms):
     kernels.spin_in_graph(count // 2, ms, replays=2, while_capturing=lambda: time.sleep(0.2))

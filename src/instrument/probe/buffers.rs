@@ -32,6 +32,11 @@ impl Record {
         let (Self::Ran(Ran { correlation, .. }) | Self::Called { correlation, .. }) = self;
         *correlation
     }
+
+    /// CUPTI gives 0 where it has none, as when it is short of the device's memory.
+    pub fn has_times(&self) -> bool {
+        !matches!(self, Self::Ran(ran) if ran.start == 0 || ran.end < ran.start)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -46,7 +46,7 @@ unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *const 
 /// `call` must be CUPTI's data for the driver function `id`.
 unsafe fn note_launch(session: &Session, id: u32, call: &CallbackData) {
     let Session { tags, forecasting, outbox, tap, .. } = session;
-    let (at, mut wrapped) = (os::now(), None);
+    let mut wrapped = None;
     if cupti::KERNEL_LAUNCHES.contains(&id) {
         tags::note_kernel();
     }
@@ -57,7 +57,7 @@ unsafe fn note_launch(session: &Session, id: u32, call: &CallbackData) {
             Some(tap::Passing::ToNote(shape)) => Some(shape),
             None => None,
         };
-        tap.check(wrapped.is_some(), at);
+        tap.check(wrapped.is_some());
     }
     // SAFETY: the caller vouches for the data.
     let read = || unsafe {
@@ -66,14 +66,16 @@ unsafe fn note_launch(session: &Session, id: u32, call: &CallbackData) {
     };
     let shape = forecasting.is_allowed().then(|| wrapped.or_else(read)).flatten();
     let forecast = session.forecast_or_trace(shape);
+    let is_traced = forecast.is_none() && forecasting.begin_call();
     outbox.note(Note::Launched(Launch {
         correlation: call.correlation,
         tag: tags.current(),
-        at,
+        // By now it counts as under way, so the worker does not miss its record.
+        at: os::now(),
         shape,
         forecast,
-        is_traced: forecast.is_none() && forecasting.begin_call(),
-        is_single: shapes::is_one_kernel(id),
+        is_traced,
+        is_single: shapes::is_one_kernel(id) && !forecasting.is_capturing(),
     }));
 }
 

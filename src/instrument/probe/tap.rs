@@ -58,12 +58,12 @@ pub struct Tap {
 
 impl Tap {
     /// CUPTI's callback has seen a launch.
-    pub fn check(&self, was_wrapped: bool, at: u64) {
+    pub fn check(&self, was_wrapped: bool) {
         if was_wrapped {
             self.proof.fetch_add(1, SeqCst);
         } else {
             self.doubt();
-            self.missed_at.store(at, Relaxed);
+            self.missed_at.store(os::now(), Relaxed);
         }
     }
 

@@ -204,6 +204,7 @@ impl Worker {
         }
         late_endings.into_iter().for_each(|command| self.obey(command));
         self.send_memory();
+        let calls_under_way = self.shared.forecasting.traced_calls();
         let Delivery { records, oldest_lent, clock_offset } = self.shared.control.collect();
         if let Some(offset) =
             clock_offset.filter(|offset| offset.abs_diff(self.clock_offset) > CLOCK_NOISE_NS)
@@ -215,7 +216,13 @@ impl Worker {
         self.read_notes(&records);
         let patient_until =
             if self.finishing.is_some() && delivered == started { u64::MAX } else { delivered };
+        let (records, untimed): (Vec<_>, Vec<_>) = records.into_iter().partition(Record::has_times);
+        // The forced flush before a profiler delivers unfinished records, of jobs that are marked anyway.
+        self.shared.outbox.count_lost(clock_offset.map_or(0, |_| untimed.len() as u64));
         let traced_until = self.send_traced(records, patient_until).min(delivered);
+        if oldest_lent.is_none() {
+            self.check_records(started, calls_under_way);
+        }
         let margin = if oldest_lent.is_some() && self.forecaster.has_counted() { RESUMING_NS } else { 0 };
         let reported = self.send_forecast(traced_until.saturating_sub(margin));
 
@@ -227,6 +234,20 @@ impl Worker {
         }
         self.connection.send(&Message::Watermark { until });
         reported
+    }
+
+    /// Once its records have been off, CUPTI may take the order to resume them and yet make none.
+    fn check_records(&mut self, until: u64, calls_under_way: u64) {
+        let Shared { control, forecasting, .. } = self.shared;
+        if forecasting.is_allowed()
+            && self.forecaster.has_ever_counted()
+            && let Some(since) = self.launches.take_unrecorded(until, calls_under_way)
+        {
+            if control.count_launches() {
+                control.resume_tracing();
+            }
+            self.connection.interrupt_tracing(since, os::now());
+        }
     }
 
     fn read_notes(&mut self, records: &[Record]) {
@@ -251,8 +272,6 @@ impl Worker {
         let mut finished = Vec::new();
         for record in records {
             match record {
-                // A forced flush delivers unfinished records, whose times are 0.
-                Record::Ran(ran) if ran.start == 0 || ran.end < ran.start => {}
                 Record::Ran(ran) => finished.push(Ran { start: ours(ran.start), end: ours(ran.end), ..ran }),
                 Record::Called { correlation, thread, start } => {
                     let tag = Some(self.launches.tag_of(thread, ours(start))).filter(|tag| *tag != 0);

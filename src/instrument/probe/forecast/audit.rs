@@ -60,6 +60,7 @@ pub struct Audit {
     works: FxHashMap<u64, Tally>,
     /// What no open work launched, such as an engine's copies between its steps. A work that ends takes it.
     stray: Tally,
+    has_settled: bool,
     shapes: usize,
 }
 
@@ -127,6 +128,10 @@ impl Audit {
         let mut over: Vec<_> = self.works.extract_if(is_over).map(|(_, work)| work).collect();
         over.sort_unstable_by_key(|work| work.ended);
         if let Some(busiest) = over.iter_mut().max_by_key(|work| work.launches).filter(|it| it.launches > 0) {
+            // Loading and warming up teach shapes, but are no part of what a work costs.
+            if !std::mem::replace(&mut self.has_settled, true) {
+                (self.stray.launches, self.stray.operations, self.stray.busy) = (0, 0, 0);
+            }
             self.shapes -= busiest.absorb(std::mem::take(&mut self.stray));
         }
         let findings = over.iter().map(|work| {

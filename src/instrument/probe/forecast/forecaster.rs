@@ -198,6 +198,10 @@ impl<'a> Forecaster<'a> {
         self.follow_mode();
     }
 
+    pub fn has_ever_counted(&self) -> bool {
+        self.counting_since > 0
+    }
+
     pub fn wants_finalizing(&self) -> bool {
         self.lingers && self.forecasting.may_finalize() && self.policy.wants_finalizing()
     }

@@ -84,7 +84,7 @@ impl Forecasting {
         }
         let is_clear = (0..PATIENCE_MS).any(|waited| {
             std::thread::sleep(Duration::from_millis(waited.min(1)));
-            self.traced_calls.load(SeqCst) == 0
+            self.traced_calls() == 0
         });
         is_clear.then(stop_recording);
         self.mode.store(if is_clear { COUNTING } else { TRACING }, SeqCst);
@@ -101,6 +101,10 @@ impl Forecasting {
             self.end_call();
         }
         is_traced
+    }
+
+    pub fn traced_calls(&self) -> u64 {
+        self.traced_calls.load(SeqCst)
     }
 
     pub fn end_call(&self) {
@@ -121,7 +125,11 @@ impl Forecasting {
     /// A trusted one. During a capture there is none, since a launch may only be adding to a graph.
     pub fn forecast(&self, shape: Shape) -> Option<Forecast> {
         let forecast = os::lock(&self.forecasts).get(shape);
-        forecast.filter(|forecast| forecast.is_trusted && self.open_captures.load(SeqCst) == 0)
+        forecast.filter(|forecast| forecast.is_trusted && !self.is_capturing())
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        self.open_captures.load(SeqCst) > 0
     }
 
     pub(super) fn capture_began(&self) {

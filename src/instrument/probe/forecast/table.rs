@@ -23,6 +23,8 @@ const LEAST_REACH: f64 = 1.05;
 const MOST_REACH: f64 = 2.0;
 /// A shorter kernel does not fill the device, so its size hardly matters.
 const TINY_NS: f64 = 4000.0;
+/// Nor does that of a copy up to this many bytes. Each new prompt has some.
+const SMALL_COPY: f64 = 65_536.0;
 /// A point is the mean of about this many works.
 const MEMORY: u8 = 4;
 /// How many works must bear a place out after its first miss. Each further miss doubles it.
@@ -93,7 +95,8 @@ impl Curve {
         let reach = ratio(first.size, last.size).clamp(least, MOST_REACH);
         let rises = last.nanos > first.nanos;
         let nanos = if rises { on_line(end, other_end, size).max(end.nanos / reach) } else { end.nanos };
-        (ratio(end.size, size) <= reach).then_some(nanos)
+        let is_small_copy = self.what.name.is_none() && size.max(end.size) <= SMALL_COPY;
+        (ratio(end.size, size) <= reach).then_some(nanos).or(is_small_copy.then_some(end.nanos))
     }
 
     fn is_refuted(&self) -> bool {
@@ -214,6 +217,14 @@ mod tests {
         assert_eq!(known, [30.0, 60.0, 300.0, 375.0, 500.0]);
         assert_eq!([400, 19_000].map(nanos), [None; 2]);
         assert_eq!(taught(&[(1000, 50_000.0)]).get(shape(1, 1100)), None);
+    }
+
+    #[test]
+    fn one_small_copy_stands_for_all_small_ones() {
+        let mut forecasts = Forecasts::default();
+        forecasts.learn(shape(1, 12), What { name: None, ..KERNEL }, 1500.0, true);
+        let nanos = |size| forecasts.get(shape(1, size)).map(|forecast| forecast.nanos);
+        assert_eq!([4, 1540, 1 << 20].map(nanos), [Some(1500.0), Some(1500.0), None]);
     }
 
     #[test]

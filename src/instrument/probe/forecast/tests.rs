@@ -207,6 +207,18 @@ fn the_estimate_follows_how_long_launches_take_and_not_those_that_waited() {
 }
 
 #[test]
+fn warming_up_does_not_raise_the_estimate() {
+    let overhead = |warm_up_launches| {
+        let forecasting = Forecasting::new(BUDGET);
+        let mut app = App::new(&forecasting);
+        (0..warm_up_launches).for_each(|_| _ = app.launch(0, site(1), 2000, FAST));
+        app.run(&[(site(1), 1000, 2000)], FAST);
+        app.forecaster.overhead().unwrap()
+    };
+    assert_eq!(overhead(40_000), overhead(0));
+}
+
+#[test]
 fn an_app_that_is_bound_by_the_device_is_counted_without_finalizing() {
     let forecasting = Forecasting::new(BUDGET);
     let mut app = App::new(&forecasting);
@@ -291,7 +303,8 @@ fn cupti_is_finalized_ever_more_rarely() {
         app.run(&[(site(2 + round), 1, 2000)], FAST);
         assert!(app.count_forecast(50, &work, FAST) >= 20);
     }
-    assert!((5..10).contains(&app.finalizations), "{}", app.finalizations);
+    // An eleventh would wait for 56 works, and a round has 40 that are counted.
+    assert_eq!(app.finalizations, 10);
 }
 
 #[test]
