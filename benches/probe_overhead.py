@@ -43,7 +43,7 @@ APART = {"compiled": "graphs", "graph": "graphs", "batching": "engine"}
 USERS_APART_SECONDS = 0.04
 DELAYED_MS = 100
 # `--timing auto` learns until so many calls in a row are sampled, as a server that is left on has.
-SAMPLED_IN_A_ROW, MOST_CALLS_TO_LEARN = 8, 150
+SAMPLED_IN_A_ROW, MOST_CALLS_TO_LEARN = 16, 150
 # These cost so much that a few rounds show it. `kernels` also gives the true GPU times.
 MOST_ROUNDS = {"profiler": 3, "cupti": 6, "kernels": 40}
 WAYS = (*OPTIONS, "cupti", "profiler")
@@ -157,6 +157,14 @@ def accuracy(app: App, truth: App | None) -> str:
     return f"{methods}; {close:.0%} of {len(exact)} within 5% of kernels, and {total:+.1%} in sum"
 
 
+def while_sampled(app: App, plain: App) -> list[str]:
+    """For one user, whose rounds are its calls. A young server still traces those that bring a new size."""
+    methods = [method for method, _ in app.gpu_times().values()]
+    rounds = zip(methods, app.rounds, plain.rounds, strict=True)
+    changes = [ours / theirs - 1 for method, ours, theirs in rounds if method == "sampled"]
+    return [f"    while sampled: {median(changes):+.1%}"] if 0 < len(changes) < len(methods) else []
+
+
 def profile(app: App) -> str:
     samples = app.samples.copy()
     own = samples.pop("app", 0)
@@ -234,6 +242,7 @@ def measure(
         if way == "auto":
             estimates = values(page_of(app.process), "gpuspan_probe_overhead_ratio")
             lines += [f"    by its own estimate: {share:+.1%}" for share in estimates]
+            lines += while_sampled(app, plain) if users == 1 else []
         if way == "guard" and "auto" in apps:
             lines.append(
                 "    against auto: {:+.1%} ({:+.1%} to {:+.1%})".format(*slowdown(app, apps["auto"]))
