@@ -83,10 +83,11 @@ def test_nor_is_one_that_turns_short_reported_long(rig, doubles, gpu):
     assert method(run(app, "storm_then", 10, 1)) == "kernels"
 
 
-def test_records_that_do_not_resume_are_noticed_and_started_again(rig, doubles):
+@pytest.mark.parametrize("function", ["unrecorded", "unrecorded_graph"])
+def test_records_that_do_not_resume_are_noticed_and_started_again(rig, doubles, function):
     app = serve(rig, doubles, "13")
     until_sampled(app)
-    job = run(app, "unrecorded", 5, 40)
+    job = run(app, function, 5, 40)
     assert (method(job), job["gpuspan.probe.paused"]) == ("events", True)
     assert job["gpu.time_ms"] >= 200
     assert_exact(run(app, "plain", 5, 40), 5, 40)

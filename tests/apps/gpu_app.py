@@ -79,21 +79,29 @@ def storms_between_look_ups(count, ms):
     kernels.spin(5, 10)
 
 
-def spin_while_cupti_fails(how, count, ms):
+def make_cupti_fail(how):
     """Only on the doubles. The copy is new, so it ends any sampling."""
     kernels.copy_to_device(1 << 20)
     ctypes.c_int.in_dll(kernels.use(), "double_records").value = how
-    kernels.spin(count, ms)
 
 
 @served
 def unrecorded(count, ms):
-    spin_while_cupti_fails(1, count, ms)
+    make_cupti_fail(1)
+    kernels.spin(count, ms)
+
+
+@served
+def unrecorded_graph(count, ms):
+    graph = kernels.capture(count, ms)
+    make_cupti_fail(1)
+    kernels.replay(*graph, 1)
 
 
 @served
 def untimed(count, ms):
-    spin_while_cupti_fails(2, count, ms)
+    make_cupti_fail(2)
+    kernels.spin(count, ms)
 
 
 @served

@@ -34,8 +34,13 @@ unsafe extern "C" fn on_call(_: *mut c_void, domain: u32, id: u32, data: *const 
                 && !forecast::calls::on_call(forecasting, outbox, session.tags, id, call, || {
                     control.resume_tracing()
                 });
-            is_launch
-                .then(|| if call.site == 0 { note_launch(session, id, call) } else { forecasting.end_call() })
+            if is_launch && call.site == 0 {
+                note_launch(session, id, call);
+            } else if is_launch {
+                session.owed.returned(call.status.read() == 0);
+                forecasting.end_call();
+            }
+            Some(())
         }
     });
 }
@@ -67,15 +72,18 @@ unsafe fn note_launch(session: &Session, id: u32, call: &CallbackData) {
     let shape = forecasting.is_allowed().then(|| wrapped.or_else(read)).flatten();
     let forecast = session.forecast_or_trace(shape);
     let is_traced = forecast.is_none() && forecasting.begin_call();
+    let at = os::now();
+    if is_traced && cupti::KERNEL_LAUNCHES.contains(&id) && !forecasting.is_capturing() {
+        session.owed.launching(at);
+    }
     outbox.note(Note::Launched(Launch {
         correlation: call.correlation,
         tag: tags.current(),
-        // By now it counts as under way, so the worker does not miss its record.
-        at: os::now(),
+        at,
         shape,
         forecast,
         is_traced,
-        is_single: shapes::is_one_kernel(id) && !forecasting.is_capturing(),
+        is_single: shapes::is_one_kernel(id),
     }));
 }
 

@@ -94,17 +94,6 @@ impl Launches {
         watermark
     }
 
-    /// Call it when CUPTI holds no buffer, so that each launch before `until` has its record, but for the
-    /// `under_way` that had not returned. If others have none, forgets them and returns when the first was.
-    pub fn take_unrecorded(&mut self, until: u64, under_way: u64) -> Option<u64> {
-        let is_due = |launch: &Launch| launch.is_single && launch.at < until;
-        let due = || self.young.values().chain(self.old.values()).filter(|launch| is_due(launch));
-        let first = due().map(|launch| launch.at).min().filter(|_| due().count() as u64 > under_way)?;
-        self.young.retain(|_, launch| !is_due(launch));
-        self.old.retain(|_, launch| !is_due(launch));
-        Some(first)
-    }
-
     fn launch_of(&mut self, correlation: u32) -> Option<Launch> {
         [&mut self.young, &mut self.old].into_iter().find_map(|generation| {
             let launch = *generation.get(&correlation)?;
@@ -157,21 +146,6 @@ mod tests {
         launches.note(Note::Launched(launch));
         assert_eq!(join(&mut launches, vec![ran(5, 200)], 300).0, [7]);
         assert!(launches.young.is_empty());
-    }
-
-    #[test]
-    fn launches_without_a_record_are_found_unless_they_may_still_be_under_way() {
-        let mut launches = Launches::default();
-        for (correlation, at) in [(1, 100), (2, 200), (3, 300), (4, 900)] {
-            let Note::Launched(launch) = Note::traced(correlation, 7, at) else { unreachable!() };
-            launches.note(Note::Launched(Launch { is_single: true, ..launch }));
-        }
-        launches.note(Note::traced(5, 7, 50));
-        join(&mut launches, vec![ran(1, 150)], 500);
-        assert_eq!(
-            [2, 1, 0].map(|under_way| launches.take_unrecorded(500, under_way)),
-            [None, Some(200), None]
-        );
     }
 
     #[test]

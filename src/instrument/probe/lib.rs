@@ -25,6 +25,7 @@ mod notes;
 mod os;
 mod outbox;
 mod pointers;
+mod receipts;
 mod session;
 mod shapes;
 mod shortages;

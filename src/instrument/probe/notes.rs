@@ -33,7 +33,7 @@ pub struct Launch {
     /// Only for one that is counted.
     pub forecast: Option<Forecast>,
     pub is_traced: bool,
-    /// Whether the launch is of one kernel that runs, and so has one record.
+    /// Whether the launch is known to have one record at most.
     pub is_single: bool,
 }
 

@@ -16,6 +16,7 @@ use crate::journal::Journal;
 use crate::notes::{Forecast, Launch, Note};
 use crate::os::{self, contained};
 use crate::outbox::Outbox;
+use crate::receipts::Owed;
 use crate::shapes::{self, Shape};
 use crate::tags::{self, Tags, owner_of};
 use crate::tap::Tap;
@@ -34,6 +35,7 @@ pub struct Session {
     pub buffers: &'static Buffers,
     pub forecasting: &'static Forecasting,
     pub tap: &'static Tap,
+    pub owed: &'static Owed,
     pub journal: &'static Journal,
     pub timers: &'static Timers,
     pub control: &'static Control,
@@ -64,6 +66,7 @@ impl Session {
             buffers,
             forecasting,
             tap,
+            owed: leak(Owed::default()),
             journal,
             timers: leak(Timers::default()),
             control: leak(Control::new(outbox, buffers, forecasting, tap, journal, at_exit)),
@@ -102,8 +105,8 @@ impl Session {
             }
             libc::atexit(at_exit);
         }
-        let Self { outbox, control, buffers, forecasting, journal, timers, tags, guard, .. } = *session;
-        let shared = Shared { outbox, control, buffers, forecasting, journal, timers, tags, guard };
+        let Self { outbox, control, buffers, forecasting, owed, journal, timers, tags, guard, .. } = *session;
+        let shared = Shared { outbox, control, buffers, forecasting, owed, journal, timers, tags, guard };
         let worker = Worker::new(shared, inbox, connection);
         let thread = std::thread::Builder::new().name("gpuspan-probe".into());
         if os::with_signals_blocked(|| thread.spawn(move || worker.run())).is_err() {

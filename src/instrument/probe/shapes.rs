@@ -216,7 +216,7 @@ mod tests {
     fn only_the_last_eight_launches_count_and_their_order_does() {
         let after = |functions: &[usize]| {
             forget_trail();
-            functions.iter().map(|function| of_kernel(1, *function, WARP)).last().unwrap()
+            functions.iter().fold(Shape::default(), |_, function| of_kernel(1, *function, WARP))
         };
         let eight = after(&[1, 2, 3, 4, 5, 6, 7, 8]);
         assert_eq!((after(&[9, 9, 5, 1, 2, 3, 4, 5, 6, 7, 8]), eight.size), (eight, 8 * 32));

@@ -19,6 +19,7 @@ use crate::launches::Launches;
 use crate::notes::{Note, What};
 use crate::os::{self, contained};
 use crate::outbox::{Command, Inbox, Outbox};
+use crate::receipts::{Owed, Receipts};
 use crate::tags::Tags;
 use crate::timers::Timers;
 use crate::wire::{self, Message, Operation, Tracing};
@@ -38,6 +39,7 @@ pub struct Shared {
     pub control: &'static Control,
     pub buffers: &'static Buffers,
     pub forecasting: &'static Forecasting,
+    pub owed: &'static Owed,
     pub journal: &'static Journal,
     pub timers: &'static Timers,
     pub tags: Tags,
@@ -49,6 +51,7 @@ pub struct Worker {
     inbox: Inbox,
     connection: Connection,
     launches: Launches,
+    receipts: Receipts,
     forecaster: Forecaster<'static>,
     clock_offset: i64,
     /// UUID and size, by ordinal.
@@ -61,13 +64,14 @@ pub struct Worker {
 
 impl Worker {
     pub fn new(shared: Shared, inbox: Inbox, connection: Connection) -> Self {
-        let (launches, devices) = Default::default();
+        let (launches, receipts, devices) = Default::default();
         let forecaster = Forecaster::new(shared.forecasting);
         Self {
             shared,
             inbox,
             connection,
             launches,
+            receipts,
             forecaster,
             clock_offset: 0,
             devices,
@@ -204,7 +208,7 @@ impl Worker {
         }
         late_endings.into_iter().for_each(|command| self.obey(command));
         self.send_memory();
-        let calls_under_way = self.shared.forecasting.traced_calls();
+        let owed = self.shared.owed.latest();
         let Delivery { records, oldest_lent, clock_offset } = self.shared.control.collect();
         if let Some(offset) =
             clock_offset.filter(|offset| offset.abs_diff(self.clock_offset) > CLOCK_NOISE_NS)
@@ -212,16 +216,16 @@ impl Worker {
             self.clock_offset = offset;
         }
         let delivered = oldest_lent.map_or(started, |requested| requested.min(started));
+        let (records, untimed): (Vec<_>, Vec<_>) = records.into_iter().partition(Record::has_times);
+        // The forced flush before a profiler delivers unfinished records, of jobs that are marked anyway.
+        self.shared.outbox.count_lost(clock_offset.map_or(0, |_| untimed.len() as u64));
         // Notes are read after records, so every record's launch is among them.
         self.read_notes(&records);
         let patient_until =
             if self.finishing.is_some() && delivered == started { u64::MAX } else { delivered };
-        let (records, untimed): (Vec<_>, Vec<_>) = records.into_iter().partition(Record::has_times);
-        // The forced flush before a profiler delivers unfinished records, of jobs that are marked anyway.
-        self.shared.outbox.count_lost(clock_offset.map_or(0, |_| untimed.len() as u64));
         let traced_until = self.send_traced(records, patient_until).min(delivered);
         if oldest_lent.is_none() {
-            self.check_records(started, calls_under_way);
+            self.restart_records_if_missing(owed, started);
         }
         let margin = if oldest_lent.is_some() && self.forecaster.has_counted() { RESUMING_NS } else { 0 };
         let reported = self.send_forecast(traced_until.saturating_sub(margin));
@@ -236,18 +240,17 @@ impl Worker {
         reported
     }
 
-    /// Once its records have been off, CUPTI may take the order to resume them and yet make none.
-    fn check_records(&mut self, until: u64, calls_under_way: u64) {
+    /// The jobs of that time fall back on their CUDA events.
+    fn restart_records_if_missing(&mut self, owed: u64, started: u64) {
         let Shared { control, forecasting, .. } = self.shared;
-        if forecasting.is_allowed()
-            && self.forecaster.has_ever_counted()
-            && let Some(since) = self.launches.take_unrecorded(until, calls_under_way)
-        {
-            if control.count_launches() {
-                control.resume_tracing();
-            }
-            self.connection.interrupt_tracing(since, os::now());
+        let has_switched = forecasting.is_allowed() && self.forecaster.has_ever_counted();
+        let Some(since) = self.receipts.check(owed, started).filter(|_| has_switched) else { return };
+        if control.count_launches() {
+            control.resume_tracing();
         }
+        let until = os::now();
+        self.receipts.write_off(until);
+        self.connection.interrupt_tracing(since, until);
     }
 
     fn read_notes(&mut self, records: &[Record]) {
@@ -284,6 +287,7 @@ impl Worker {
         let watermark = self.launches.join(finished, delivered, |ran, shape, operation| {
             let what = What { device: ran.device, name: (!ran.is_copy).then_some(ran.detail as u32) };
             operations.push((what, operation));
+            self.receipts.recorded(operation.launched);
             self.forecaster.ran(shape, what, operation);
         });
         self.send_operations(operations, |device, kernels, copies| Message::Activity {

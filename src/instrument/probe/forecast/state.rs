@@ -84,7 +84,7 @@ impl Forecasting {
         }
         let is_clear = (0..PATIENCE_MS).any(|waited| {
             std::thread::sleep(Duration::from_millis(waited.min(1)));
-            self.traced_calls() == 0
+            self.traced_calls.load(SeqCst) == 0
         });
         is_clear.then(stop_recording);
         self.mode.store(if is_clear { COUNTING } else { TRACING }, SeqCst);
@@ -101,10 +101,6 @@ impl Forecasting {
             self.end_call();
         }
         is_traced
-    }
-
-    pub fn traced_calls(&self) -> u64 {
-        self.traced_calls.load(SeqCst)
     }
 
     pub fn end_call(&self) {

@@ -47,6 +47,8 @@ struct Curve {
     points: Vec<Point>,
     doubt: u32,
     misses: u32,
+    /// Of a site: whether its place learns from it.
+    is_typical: bool,
     /// Of a place: the mean square of its errors.
     variance: f64,
     /// The last size that a trusted site answered for, and the length. A model's layers ask for it in turn.
@@ -71,7 +73,15 @@ fn on_line(one: Point, other: Point, size: f64) -> f64 {
 
 impl Curve {
     fn unproven(what: What) -> Self {
-        Self { what, points: Vec::new(), doubt: 1, misses: 0, variance: 0.0, last_answer: Cell::new(None) }
+        Self {
+            what,
+            points: Vec::new(),
+            doubt: 1,
+            misses: 0,
+            is_typical: true,
+            variance: 0.0,
+            last_answer: Cell::new(None),
+        }
     }
 
     fn first_above(&self, size: f64) -> usize {
@@ -112,7 +122,7 @@ impl Forecasts {
         {
             return Some(Forecast { what: site.what, nanos, is_trusted: true });
         }
-        let near = site.filter(|site| site.point_within(size, NEAR).is_some());
+        let near = site.filter(|site| !site.is_typical || site.point_within(size, NEAR).is_some());
         let by_site = near.and_then(|site| Some((site.what, site.nanos(size)?)));
         if let Some((site, (what, nanos))) = site.filter(|site| site.doubt == 0).zip(by_site) {
             site.last_answer.set(Some((shape.size, nanos)));
@@ -143,7 +153,7 @@ impl Forecasts {
                 continue;
             }
             let curve = curves.entry(key).or_insert(Curve::unproven(what));
-            curve.what = what;
+            (curve.what, curve.is_typical) = (what, is_typical);
             curve.last_answer.take();
             let size = shape.size as f64;
             if let Some(same) = curve.point_within(size, SAME_SIZE) {
@@ -217,6 +227,16 @@ mod tests {
         assert_eq!(known, [30.0, 60.0, 300.0, 375.0, 500.0]);
         assert_eq!([400, 19_000].map(nanos), [None; 2]);
         assert_eq!(taught(&[(1000, 50_000.0)]).get(shape(1, 1100)), None);
+    }
+
+    #[test]
+    fn a_site_that_is_not_typical_of_its_place_answers_for_itself() {
+        let (mut forecasts, head) =
+            (taught(&[(1000, 5.0), (4000, 8.0)]), |size| Shape { place: 1, ..shape(2, size) });
+        [1000, 4000].into_iter().for_each(|size| forecasts.learn(head(size), KERNEL, 100.0, false));
+        forecasts.confirm(1, &[head(1000)]);
+        let nanos = |shape| forecasts.get(shape).map(|forecast| forecast.nanos);
+        assert_eq!([head(2000), shape(1, 2000)].map(nanos), [Some(100.0), Some(6.0)]);
     }
 
     #[test]
