@@ -83,9 +83,10 @@ def test_nor_is_one_that_turns_short_reported_long(rig, doubles, gpu):
     assert method(run(app, "storm_then", 10, 1)) == "kernels"
 
 
+@pytest.mark.parametrize("gpu", ["13", REAL])
 @pytest.mark.parametrize("function", ["unrecorded", "unrecorded_graph"])
-def test_records_that_do_not_resume_are_noticed_and_started_again(rig, doubles, function):
-    app = serve(rig, doubles, "13")
+def test_records_that_do_not_resume_are_noticed_and_started_again(rig, doubles, gpu, function):
+    app = serve(rig, doubles, gpu)
     until_sampled(app)
     job = run(app, function, 5, 40)
     assert (method(job), job["gpuspan.probe.paused"]) == ("events", True)

@@ -79,28 +79,31 @@ def storms_between_look_ups(count, ms):
     kernels.spin(5, 10)
 
 
-def make_cupti_fail(how):
-    """Only on the doubles. The copy is new, so it ends any sampling."""
+def silence_cupti():
+    """Behind the probe's back. The copy is new, so the probe has resumed its records by then."""
     kernels.copy_to_device(1 << 20)
-    ctypes.c_int.in_dll(kernels.use(), "double_records").value = how
+    with open("/proc/self/maps") as maps:
+        cupti = next(line.split()[-1] for line in maps if "libcupti" in line)
+    concurrent_kernels = 10
+    kernels.check(ctypes.CDLL(cupti).cuptiActivityDisable(concurrent_kernels))
 
 
 @served
 def unrecorded(count, ms):
-    make_cupti_fail(1)
+    silence_cupti()
     kernels.spin(count, ms)
 
 
 @served
 def unrecorded_graph(count, ms):
     graph = kernels.capture(count, ms)
-    make_cupti_fail(1)
+    silence_cupti()
     kernels.replay(*graph, 1)
 
 
 @served
 def untimed(count, ms):
-    make_cupti_fail(2)
+    ctypes.c_int.in_dll(kernels.use(), "double_lacks_times").value = 1
     kernels.spin(count, ms)
 
 

@@ -22,7 +22,7 @@ struct stream { struct graph *capture; };
 
 void (*double_on_operation)(const struct operation *);
 void (*double_on_call)(uint32_t, const void *, const int *, void *, uint32_t);
-int double_has_graphs, double_has_slow_launches, double_records;
+int double_has_graphs, double_has_slow_launches, double_lacks_times;
 long double_callbacks;
 
 static struct context contexts[DEVICES] = {{.device = 0}, {.device = 1}};

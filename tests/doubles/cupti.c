@@ -71,10 +71,10 @@ static void on_call(uint32_t id, const void *arguments, const int *status, void 
 static void on_operation(const struct operation *operation) {
     _Alignas(8) uint8_t record[216] = {0};
     uint32_t kind = operation->name ? KERNEL : MEMCPY;
-    if (!kind_on[kind] || double_records == NO_RECORDS) return;
+    if (!kind_on[kind]) return;
     PUT(record, 0, uint32_t, kind);
-    PUT(record, 16, uint64_t, double_records == NO_TIMES ? 0 : operation->start);
-    PUT(record, 24, uint64_t, double_records == NO_TIMES ? 0 : operation->end);
+    PUT(record, 16, uint64_t, double_lacks_times ? 0 : operation->start);
+    PUT(record, 24, uint64_t, double_lacks_times ? 0 : operation->end);
     PUT(record, kind == KERNEL ? 40 : 32, uint32_t, operation->device);
     PUT(record, kind == KERNEL ? 92 : 44, uint32_t, outermost_correlation);
     if (kind == KERNEL) PUT(record, 104, const char *, operation->name);
@@ -126,7 +126,7 @@ int cuptiFinalize(void) {
 int cuptiEnableCallback(uint32_t on, void *handle, uint32_t domain, uint32_t id) { callback_on[id] = on && domain == 1; return OK; }
 int cuptiActivityRegisterCallbacks(void *requested, void *completed) { request = requested; complete = completed; return OK; }
 int cuptiActivityEnable(uint32_t kind) { kind_on[kind] = 1; return OK; }
-int cuptiActivityDisable(uint32_t kind) { kind_on[kind] = 0; double_records = WHOLE_RECORDS; return OK; }
+int cuptiActivityDisable(uint32_t kind) { kind_on[kind] = 0; return OK; }
 int cuptiActivitySetAttribute(uint32_t attribute, size_t *size, void *value) { return OK; }
 int cuptiActivityGetNumDroppedRecords(void *context, uint32_t stream, size_t *dropped) { *dropped = 0; return OK; }
 int cuptiActivityRegisterTimestampCallback(void *clock) { return OK; }

@@ -12,8 +12,6 @@ struct operation {
 extern void (*double_on_operation)(const struct operation *);
 /* `status` is NULL on entry. Only launches have a correlation id. A context starts with its device's number. */
 extern void (*double_on_call)(uint32_t callback_id, const void *arguments, const int *status, void *context, uint32_t correlation);
-/* An app sets how CUPTI fails, which lasts until its records are switched off. */
-enum { WHOLE_RECORDS, NO_RECORDS, NO_TIMES };
-extern int double_has_graphs, double_records;
+extern int double_has_graphs, double_lacks_times;
 extern long double_callbacks;
 uint64_t double_now(void);

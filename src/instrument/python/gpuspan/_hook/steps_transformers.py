@@ -86,7 +86,7 @@ def patch_engine(module: Any) -> None:
             wrap(state, "create_equivalent_initial_request", _keep_job),
             wrap(inputs, "prepare_batch_tensors", _prepare),
             wrap(module.ContinuousBatchProcessor, "_generation_step", _end_on_failure),
-            # The step lasts until its tokens are copied back. CUPTI is not shut down in an app with untagged copies.
+            # The step lasts until its tokens are copied back: an untagged copy keeps CUPTI running.
             wrap(inputs, "prepare_batch_update", steps.end_after),
             # Outside the scope, or the engine's thread would be the first request's.
             wrap(module.ContinuousBatchingManager, "start", functools.partial(call_in, None)),
