@@ -22,9 +22,8 @@ pub fn sidecar(Presence { pid, listen, live, .. }: &Presence) -> Verdict {
     } else {
         "the hook has reported no request so far"
     };
-    let cost = live
-        .overhead()
-        .map(|share| format!(". Watching their launches slows them by an estimated {:.1}%", 100.0 * share));
+    let cost =
+        live.overhead().map(|share| format!(". Watching slows them by an estimated {:.1}%", 100.0 * share));
     Verdict::ok(format!("process {pid} listens on {listen}, and {hook}{}", cost.unwrap_or_default()))
 }
 

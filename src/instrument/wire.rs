@@ -102,7 +102,7 @@ pub enum Message {
     },
     /// Both are shares of the whole.
     Cost {
-        /// An estimate of how much watching launches slows the works.
+        /// An estimate of how much watching slows the works.
         overhead: f64,
         /// The bound on the error of the forecasts that follow.
         error: Option<f64>,

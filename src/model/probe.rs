@@ -27,7 +27,7 @@ pub enum ProbeEvent {
         name: String,
     },
     Activity(Activity),
-    /// An estimate of the share by which watching launches slows the works, and the bound on the error of
+    /// An estimate of the share by which watching slows the works, and the bound on the error of
     /// the forecasts that follow.
     Cost {
         overhead: f64,

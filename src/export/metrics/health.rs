@@ -71,8 +71,7 @@ pub fn observe(meters: &Meters) -> Board<Health> {
     meters.observe(Kind::UpDown, probes, &board, |health, observer| {
         each(observer, "gpuspan.state", &health.probes);
     });
-    let overhead =
-        Metric("gpuspan.probe.overhead", "1", "An estimate of how much watching launches slows the jobs");
+    let overhead = Metric("gpuspan.probe.overhead", "1", "An estimate of how much watching slows the jobs");
     meters.observe(Kind::Gauge, overhead, &board, |health, observer| {
         health.overhead.inspect(|share| observer.observe(*share, &[]));
     });

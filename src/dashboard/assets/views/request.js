@@ -50,7 +50,7 @@ const METHODS = {
 const SAMPLED =
   "It was sampled: its kernels were counted, and their times and its blocking are forecasts. `gpuspan run --timing kernels` records them all.";
 const PAUSED =
-  "Its kernels are not listed, because the app's own profiler had CUPTI or their forecasts proved wrong.";
+  "Its kernels are not listed, because the app's own profiler had CUPTI, or their forecasts or records failed.";
 
 /** @type {import("../types.js").View} */
 export function request(root, query, signal) {

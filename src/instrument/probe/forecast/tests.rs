@@ -155,6 +155,16 @@ fn an_engine_that_has_run_for_long_has_most_steps_forecast() {
     assert!(errors.len() >= 400 && 20 * missed <= errors.len());
 }
 
+#[test]
+fn a_u_net_is_forecast_once_it_has_met_its_25_sizes() {
+    let forecasting = Forecasting::new(BUDGET);
+    let mut app = App::new(&forecasting);
+    let requests = requests_in(include_bytes!("../../../../tests/fixtures/h100/unet-shapes.csv.gz"));
+    let errors: Vec<_> = requests.iter().map(|request| app.run(request, FAST)).collect();
+    let late: Vec<_> = errors[56..].iter().flatten().copied().collect();
+    assert!(late.len() == 36 && are_within_5_percent(&late));
+}
+
 /// cuDNN runs one convolution on several streams. Their overlap made equal clips differ by 8% on the H200's
 /// host, and by 2% on the H100's.
 #[test]
