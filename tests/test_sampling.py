@@ -32,6 +32,15 @@ def until_sampled(app, order=("plain", *STORM)):
     return eventually(lambda: method(run(app, *order)) == "sampled", 60)
 
 
+def assert_falls_back_once(app, function):
+    """A job of that function, among sampled ones, gets the time of its events. The next is traced."""
+    until_sampled(app)
+    job = run(app, function, 5, 40)
+    assert (method(job), job["gpuspan.probe.paused"]) == ("events", True)
+    assert job["gpu.time_ms"] >= 200
+    assert_exact(run(app, "plain", 5, 40), 5, 40)
+
+
 def assert_never_sampled(app, *order):
     """Six are enough to start it."""
     assert {method(run(app, *order)) for _ in range(12)} == {"kernels"}
@@ -66,12 +75,7 @@ def test_a_storm_of_launches_is_counted_until_something_new_comes(rig, doubles, 
 @pytest.mark.parametrize("gpu", ["13", REAL])
 @pytest.mark.parametrize("function", ["plain", "read_back"])
 def test_a_known_kernel_that_turns_long_is_not_reported_short(rig, doubles, gpu, function):
-    app = serve(rig, doubles, gpu)
-    until_sampled(app)
-    job = run(app, function, 5, 40)
-    assert (method(job), job["gpuspan.probe.paused"]) == ("events", True)
-    assert job["gpu.time_ms"] >= 200
-    assert_exact(run(app, "plain", 5, 40), 5, 40)
+    assert_falls_back_once(serve(rig, doubles, gpu), function)
 
 
 @pytest.mark.parametrize("gpu", ["13", REAL])
@@ -86,12 +90,7 @@ def test_nor_is_one_that_turns_short_reported_long(rig, doubles, gpu):
 @pytest.mark.parametrize("gpu", ["13", REAL])
 @pytest.mark.parametrize("function", ["unrecorded", "unrecorded_graph"])
 def test_records_that_do_not_resume_are_noticed_and_started_again(rig, doubles, gpu, function):
-    app = serve(rig, doubles, gpu)
-    until_sampled(app)
-    job = run(app, function, 5, 40)
-    assert (method(job), job["gpuspan.probe.paused"]) == ("events", True)
-    assert job["gpu.time_ms"] >= 200
-    assert_exact(run(app, "plain", 5, 40), 5, 40)
+    assert_falls_back_once(serve(rig, doubles, gpu), function)
 
 
 def test_records_without_times_are_lost_and_not_taken_for_no_kernels(rig, doubles):
