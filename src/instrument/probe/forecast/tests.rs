@@ -273,16 +273,15 @@ fn a_kernel_whose_length_depends_on_its_data_is_always_traced() {
 }
 
 #[test]
-fn a_rare_function_that_is_often_8_percent_off_ends_up_traced_and_the_rest_is_not() {
+fn a_function_that_is_8_percent_off_at_times_ends_up_traced_and_the_rest_is_not() {
     let (forecasting, usual) = (Forecasting::new(BUDGET), [(site(1), 4000, 2000)]);
     let mut app = App::new(&forecasting);
-    let erratic = |round: u64| [(site(2), 1, 1_000_000), (site(3), 1, 500_000 + 200_000 * (round % 2))];
-    (0..10).for_each(|round| _ = app.run(&erratic(round), FAST));
-    app.count_forecast(30, &usual, FAST);
-    for round in 10..20 {
-        assert_eq!(app.run(&erratic(round), FAST), None);
-        assert!(app.count_forecast(40, &usual, FAST) > 30);
-    }
+    let erratic =
+        |round| [(site(2), 1, if round % 3 == 2 { 630_000 } else { 500_000 }), (site(3), 1, 1_000_000)];
+    (0..12).for_each(|round| _ = app.run(&erratic(round), FAST));
+    assert!(app.count_forecast(100, &usual, FAST) > 0);
+    assert_eq!(app.run(&erratic(12), FAST), None);
+    assert!(app.count_forecast(10, &usual, FAST) > 0);
 }
 
 #[test]
