@@ -41,7 +41,8 @@ pub struct Receipts {
 }
 
 impl Receipts {
-    pub fn recorded(&mut self, launched: u64) {
+    /// The launch of that time has its record, or all until then have been given up.
+    pub fn settle(&mut self, launched: u64) {
         self.settled = self.settled.max(launched);
     }
 
@@ -51,11 +52,6 @@ impl Receipts {
         let missing_since = (owed > self.settled).then(|| self.settled.max(self.checked).min(owed));
         self.checked = now;
         missing_since
-    }
-
-    /// What was launched until then has been given up.
-    pub fn write_off(&mut self, until: u64) {
-        self.recorded(until);
     }
 }
 
@@ -79,10 +75,10 @@ mod tests {
     #[test]
     fn records_are_missing_since_the_last_check_and_are_missed_once() {
         let mut receipts = Receipts::default();
-        receipts.recorded(100);
+        receipts.settle(100);
         assert_eq!([receipts.check(100, 500), receipts.check(100, 1000)], [None; 2]);
         assert_eq!(receipts.check(1200, 1500), Some(1000));
-        receipts.write_off(1600);
+        receipts.settle(1600);
         assert_eq!(receipts.check(1550, 2000), None);
     }
 }

@@ -209,16 +209,16 @@ impl Worker {
         late_endings.into_iter().for_each(|command| self.obey(command));
         self.send_memory();
         let owed = self.shared.owed.latest();
-        let Delivery { records, oldest_lent, clock_offset } = self.shared.control.collect();
+        let Delivery { mut records, oldest_lent, clock_offset } = self.shared.control.collect();
         if let Some(offset) =
             clock_offset.filter(|offset| offset.abs_diff(self.clock_offset) > CLOCK_NOISE_NS)
         {
             self.clock_offset = offset;
         }
         let delivered = oldest_lent.map_or(started, |requested| requested.min(started));
-        let (records, untimed): (Vec<_>, Vec<_>) = records.into_iter().partition(Record::has_times);
+        let untimed = records.extract_if(.., |record| !record.has_times()).count();
         // The forced flush before a profiler delivers unfinished records, of jobs that are marked anyway.
-        self.shared.outbox.count_lost(clock_offset.map_or(0, |_| untimed.len() as u64));
+        self.shared.outbox.count_lost(clock_offset.map_or(0, |_| untimed as u64));
         // Notes are read after records, so every record's launch is among them.
         self.read_notes(&records);
         let patient_until =
@@ -249,7 +249,7 @@ impl Worker {
             control.resume_tracing();
         }
         let until = os::now();
-        self.receipts.write_off(until);
+        self.receipts.settle(until);
         self.connection.interrupt_tracing(since, until);
     }
 
@@ -287,7 +287,7 @@ impl Worker {
         let watermark = self.launches.join(finished, delivered, |ran, shape, operation| {
             let what = What { device: ran.device, name: (!ran.is_copy).then_some(ran.detail as u32) };
             operations.push((what, operation));
-            self.receipts.recorded(operation.launched);
+            self.receipts.settle(operation.launched);
             self.forecaster.ran(shape, what, operation);
         });
         self.send_operations(operations, |device, kernels, copies| Message::Activity {

@@ -60,7 +60,6 @@ pub struct Audit {
     works: FxHashMap<u64, Tally>,
     /// What no open work launched, such as an engine's copies between its steps. A work that ends takes it.
     stray: Tally,
-    has_settled: bool,
     shapes: usize,
 }
 
@@ -122,14 +121,14 @@ impl Audit {
         nanos
     }
 
-    /// The works that ended before `watermark`, in that order.
-    pub fn settle(&mut self, watermark: u64, forecasts: &mut Forecasts) -> Vec<Finding> {
+    /// The works that ended before `watermark`, in that order. `has_served` says that an earlier one has launched.
+    pub fn settle(&mut self, watermark: u64, has_served: bool, forecasts: &mut Forecasts) -> Vec<Finding> {
         let is_over = |_: &u64, work: &mut Tally| work.ended.is_some_and(|ended| ended <= watermark);
         let mut over: Vec<_> = self.works.extract_if(is_over).map(|(_, work)| work).collect();
         over.sort_unstable_by_key(|work| work.ended);
         if let Some(busiest) = over.iter_mut().max_by_key(|work| work.launches).filter(|it| it.launches > 0) {
             // Loading and warming up teach shapes, but are no part of what a work costs.
-            if !std::mem::replace(&mut self.has_settled, true) {
+            if !has_served {
                 (self.stray.launches, self.stray.operations, self.stray.busy) = (0, 0, 0);
             }
             self.shapes -= busiest.absorb(std::mem::take(&mut self.stray));

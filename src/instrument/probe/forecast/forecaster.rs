@@ -164,7 +164,7 @@ impl<'a> Forecaster<'a> {
             }
         }
         let held = self.counted.iter().map(Note::at).fold(delivered, u64::min);
-        let findings = self.audit.settle(held, &mut os::lock(&self.forecasting.forecasts));
+        let findings = self.audit.settle(held, self.has_served, &mut os::lock(&self.forecasting.forecasts));
         self.follow_mode();
         for finding in findings {
             self.has_served |= finding.launches > 0;

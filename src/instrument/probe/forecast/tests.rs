@@ -102,11 +102,20 @@ fn requests_in(packed: &[u8]) -> Vec<Vec<(Shape, u64, u64)>> {
     rows.chunk_by(|a, b| a[0] == b[0]).map(|request| request.iter().map(launches).collect()).collect()
 }
 
-/// The errors of those that are forecast.
-fn errors_in(packed: &[u8]) -> Vec<f64> {
+/// Each request's error, if it is forecast.
+fn replay(packed: &[u8]) -> Vec<Option<f64>> {
     let forecasting = Forecasting::new(BUDGET);
     let mut app = App::new(&forecasting);
-    requests_in(packed).iter().filter_map(|request| app.run(request, FAST)).collect()
+    requests_in(packed).iter().map(|request| app.run(request, FAST)).collect()
+}
+
+/// The errors of those that are forecast.
+fn errors_in(packed: &[u8]) -> Vec<f64> {
+    replay(packed).into_iter().flatten().collect()
+}
+
+fn are_19_of_20_within_5_percent(errors: &[f64]) -> bool {
+    20 * errors.iter().filter(|error| error.abs() > 0.05).count() <= errors.len()
 }
 
 fn are_within_5_percent(errors: &[f64]) -> bool {
@@ -138,8 +147,7 @@ fn after_25_chats_most_new_lengths_have_a_forecast_within_5_percent() {
 #[test]
 fn of_an_engines_steps_95_percent_are_forecast_within_5_percent() {
     let errors = errors_in(include_bytes!("../../../../tests/fixtures/h200/batching-shapes.csv.gz"));
-    let missed = errors.iter().filter(|error| error.abs() > 0.05).count();
-    assert!(errors.len() >= 20 && 20 * missed <= errors.len());
+    assert!(errors.len() >= 20 && are_19_of_20_within_5_percent(&errors));
 }
 
 #[test]
@@ -151,16 +159,12 @@ fn a_language_models_head_does_not_lengthen_the_forecasts_of_new_products() {
 #[test]
 fn an_engine_that_has_run_for_long_has_most_steps_forecast() {
     let errors = errors_in(include_bytes!("../../../../tests/fixtures/h100/batching-shapes.csv.gz"));
-    let missed = errors.iter().filter(|error| error.abs() > 0.05).count();
-    assert!(errors.len() >= 400 && 20 * missed <= errors.len());
+    assert!(errors.len() >= 400 && are_19_of_20_within_5_percent(&errors));
 }
 
 #[test]
 fn a_u_net_is_forecast_once_it_has_met_its_25_sizes() {
-    let forecasting = Forecasting::new(BUDGET);
-    let mut app = App::new(&forecasting);
-    let requests = requests_in(include_bytes!("../../../../tests/fixtures/h100/unet-shapes.csv.gz"));
-    let errors: Vec<_> = requests.iter().map(|request| app.run(request, FAST)).collect();
+    let errors = replay(include_bytes!("../../../../tests/fixtures/h100/unet-shapes.csv.gz"));
     let late: Vec<_> = errors[56..].iter().flatten().copied().collect();
     assert!(late.len() == 36 && are_within_5_percent(&late));
 }
@@ -171,8 +175,7 @@ fn a_u_net_is_forecast_once_it_has_met_its_25_sizes() {
 fn wav2vec2_is_forecast_only_where_it_is_steady_enough() {
     assert!(errors_in(include_bytes!("../../../../tests/fixtures/h200/wav2vec2-shapes.csv.gz")).is_empty());
     let errors = errors_in(include_bytes!("../../../../tests/fixtures/h100/wav2vec2-shapes.csv.gz"));
-    let missed = errors.iter().filter(|error| error.abs() > 0.05).count();
-    assert!(errors.len() >= 50 && 20 * missed <= errors.len());
+    assert!(errors.len() >= 50 && are_19_of_20_within_5_percent(&errors));
 }
 
 #[test]
