@@ -83,7 +83,7 @@ def test_five_thousand_open_streams(rig):
     eventually(lambda: ends.figure("http_server_active_requests") == count)
     among_ms, each_kib = typical_ms(), (peak_mib(ends.proxy) - before) * 1024 / count
     print(f"{each_kib:.0f} KiB a stream; a request takes {among_ms:.1f} ms, and {alone_ms:.1f} ms alone")
-    assert each_kib < 100
+    assert each_kib < 60
     assert among_ms < 10 * alone_ms + 50
     ends.assert_serves()
 

@@ -13,14 +13,16 @@ use crate::model::End;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, hyper::Error>>>;
 
-pub struct RequestBody(Option<(Incoming, Watch)>);
+/// It is boxed, since hyper keeps room for 32 requests with each connection to the app.
+pub struct RequestBody(Option<Box<(Incoming, Watch)>>);
 
 impl RequestBody {
     pub fn new(body: Incoming, watch: Watch) -> Self {
         if body.is_end_stream() {
             watch.observe(|exchange, _| exchange.request_end(clock::now()));
+            return Self::empty();
         }
-        Self(Some((body, watch)))
+        Self(Some(Box::new((body, watch))))
     }
 
     pub fn empty() -> Self {
@@ -33,7 +35,7 @@ impl Body for RequestBody {
     type Error = hyper::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
-        let Some((body, watch)) = &mut self.0 else { return Poll::Ready(None) };
+        let Some((body, watch)) = self.0.as_deref_mut() else { return Poll::Ready(None) };
         let frame = ready!(Pin::new(&mut *body).poll_frame(cx));
         match &frame {
             Some(Err(_)) => watch.end(End::ClientLeft),
@@ -51,11 +53,11 @@ impl Body for RequestBody {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.0.as_ref().is_none_or(|(body, _)| body.is_end_stream())
+        self.0.as_deref().is_none_or(|(body, _)| body.is_end_stream())
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.0.as_ref().map_or(SizeHint::with_exact(0), |(body, _)| body.size_hint())
+        self.0.as_deref().map_or(SizeHint::with_exact(0), |(body, _)| body.size_hint())
     }
 }
 

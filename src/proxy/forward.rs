@@ -52,7 +52,7 @@ impl Client {
     }
 }
 
-/// hyper moves this future whole for each request, so what only some need of it is boxed.
+/// This future is allocated and moved whole for each request, so what only some need of it is boxed.
 pub async fn forward(client: Arc<Client>, request: Request<Incoming>) -> Result<Reply, Infallible> {
     let Client { proxy, peer, address, channel } = &*client;
     let (mut head, body) = request.into_parts();

@@ -73,7 +73,8 @@ impl Proxy {
         let has_asked = AtomicBool::new(false);
         let service = service_fn(|request| {
             has_asked.store(true, Ordering::Relaxed);
-            forward::forward(client.clone(), request)
+            // Unboxed, the connection would keep its room for as long as an answer streams.
+            Box::pin(forward::forward(client.clone(), request))
         });
         let mut builder = auto::Builder::new(TokioExecutor::new());
         builder

@@ -154,12 +154,12 @@ impl Judge for Forgiving {
 stream_wrapper!(Forgiving);
 
 /// To the app, over TLS. Many servers close without TLS's own goodbye, so HTTP's framing is left
-/// to decide whether an answer is whole.
-pub struct Secured(pub TlsStream<Forgiving>);
+/// to decide whether an answer is whole. It is boxed, or each plain connection would keep room for it.
+pub struct Secured(pub Box<TlsStream<Forgiving>>);
 
 impl Secured {
     fn stream(&mut self) -> Pin<&mut TlsStream<Forgiving>> {
-        Pin::new(&mut self.0)
+        Pin::new(&mut *self.0)
     }
 }
 

@@ -74,7 +74,8 @@ impl Tls {
 
     pub async fn secure(&self, stream: Forgiving, is_http2: bool) -> Result<Secured, Refusal> {
         let connector = if is_http2 { &self.http2 } else { &self.http1 };
-        connector.connect(self.name.clone(), stream).await.map(Secured).map_err(|error| explain(&error))
+        let secured = connector.connect(self.name.clone(), stream).await.map_err(|error| explain(&error))?;
+        Ok(Secured(Box::new(secured)))
     }
 }
 
