@@ -149,7 +149,8 @@ def accuracy(app: App, truth: App | None) -> str:
     if truth is None:
         return methods
     exact = truth.gpu_times()
-    pairs = [(ms, true_ms) for seed, (_, true_ms) in exact.items() if true_ms and (ms := ours[seed][1])]
+    both = ((ours[seed][1], true_ms) for seed, (_, true_ms) in exact.items())
+    pairs = [(ms, true_ms) for ms, true_ms in both if true_ms and ms is not None]
     if not pairs:
         return methods
     close = sum(abs(ms / true_ms - 1) <= 0.05 for ms, true_ms in pairs) / len(exact)
