@@ -163,10 +163,36 @@ fn an_engine_that_has_run_for_long_has_most_steps_forecast() {
 }
 
 #[test]
+fn the_16_steps_of_an_answer_are_forecast_within_2_percent() {
+    let packed = include_bytes!("../../../../tests/fixtures/h100/batching-shapes.csv.gz");
+    let truths = requests_in(packed).into_iter().map(|step| step.iter().map(|(_, n, nanos)| n * nanos).sum());
+    let steps: Vec<(u64, _)> = truths.zip(replay(packed)).collect();
+    let error_of = |steps: &[(u64, Option<f64>)]| {
+        let missed: f64 = steps.iter().map(|(truth, error)| *truth as f64 * error.unwrap_or(0.0)).sum();
+        missed.abs() / steps.iter().map(|(truth, _)| *truth as f64).sum::<f64>()
+    };
+    assert!(error_of(&steps) < 0.003 && steps.windows(16).all(|answer| error_of(answer) < 0.02));
+}
+
+#[test]
 fn a_u_net_is_forecast_once_it_has_met_its_25_sizes() {
     let errors = replay(include_bytes!("../../../../tests/fixtures/h100/unet-shapes.csv.gz"));
     let late: Vec<_> = errors[56..].iter().flatten().copied().collect();
     assert!(late.len() == 36 && are_within_5_percent(&late));
+}
+
+/// Another busy process makes kernels take twice as long.
+#[test]
+fn a_u_net_that_warmed_up_on_a_shared_card_is_traced_until_it_has_unlearnt_that() {
+    let requests = requests_in(include_bytes!("../../../../tests/fixtures/h100/unet-shapes.csv.gz"));
+    let (warm_up, later) = requests.split_at(4);
+    let slowed: Vec<_> = warm_up.iter().flatten().map(|&(shape, n, nanos)| (shape, n, 2 * nanos)).collect();
+    let forecasting = Forecasting::new(BUDGET);
+    let mut app = App::new(&forecasting);
+    app.run(&slowed, FAST);
+    let errors: Vec<_> = later.iter().cycle().take(264).map(|request| app.run(request, FAST)).collect();
+    let missed = errors.iter().flatten().filter(|error| error.abs() > 0.05).count();
+    assert_eq!((errors.iter().position(Option::is_some), missed), (Some(129), 8));
 }
 
 /// cuDNN runs one convolution on several streams. Their overlap made equal clips differ by 8% on the H200's
